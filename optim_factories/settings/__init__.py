@@ -1,0 +1,1 @@
+"""Turns a config's values into frozen, checked settings. Standard library only."""

@@ -1,0 +1,77 @@
+"""Checked settings of Megatron's `OptimizerConfig`, and its agreement with the precision plugin."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from optim_factories.settings.calls import read_call
+from optim_factories.settings.errors import Report
+from optim_factories.settings.fields import check_fields
+from optim_factories.settings.optimizer import OptimizerSettings
+
+PREFIX = "config."
+LOSS_SCALE_DEFAULTS = {
+    "loss_scale": None,
+    "initial_loss_scale": 2**32,
+    "min_loss_scale": 1.0,
+    "loss_scale_window": 1000,
+    "hysteresis": 2,
+}
+_NAMES = {"adam": "distributed_fused_adam", "sgd": "megatron_sgd"}
+_COMMON = ("lr", "weight_decay", "clip_grad", "use_distributed_optimizer")
+_PRECISION_AWARE = ("use_precision_aware_optimizer", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
+
+
+def resolve_megatron(config: Any, report: Report) -> OptimizerSettings:
+    call = read_call(config)
+    if "use_distributed_optimizer" not in call.arguments:
+        report.error("config", config, "use a config of megatron.core.optimizer.OptimizerConfig")
+        return OptimizerSettings(_NAMES["adam"], {})
+    values = check_fields(call.arguments, PREFIX, report)
+    kind = values["optimizer"]
+    if kind not in _NAMES:
+        report.error(PREFIX + "optimizer", kind, "Megatron has only 'adam' and 'sgd'; others run on the PyTorch path")
+    if kind == "sgd" and values.get("use_distributed_optimizer"):
+        report.error(PREFIX + "use_distributed_optimizer", True, "Megatron shards only Adam's state; set it to False")
+    if values.get("bf16") and values.get("fp16"):
+        report.error(PREFIX + "fp16", True, "bf16 is set too; set only one")
+    if "clip_grad" in values and values["clip_grad"] is None:
+        report.error(PREFIX + "clip_grad", None, "Megatron needs a number; 0 turns clipping off")
+    if values.get("use_precision_aware_optimizer") and not values.get("use_distributed_optimizer"):
+        report.error(PREFIX + "use_precision_aware_optimizer", True, "it needs use_distributed_optimizer=True")
+    for ignored, instead in (("min_lr", "lr_scheduler.min_lr"), ("decoupled_lr", "param_rules")):
+        if values.get(ignored) is not None:
+            report.warn(f"config.{ignored}={values[ignored]} has no effect under NeMo; use {instead}.")
+
+    shown = [*_COMMON, *(_PRECISION_AWARE if values.get("use_precision_aware_optimizer") else ())]
+    options = {key: values[key] for key in shown if key in values}
+    if kind == "sgd":
+        options["momentum"] = values.get("sgd_momentum")
+    else:
+        options["betas"] = (values.get("adam_beta1"), values.get("adam_beta2"))
+        options["eps"] = values.get("adam_eps")
+        options["decoupled_weight_decay"] = values.get("decoupled_weight_decay")
+    options["precision"] = precision_of(values)
+    if values.get("fp16"):
+        options |= {key: values.get(key) for key in LOSS_SCALE_DEFAULTS}
+    return OptimizerSettings(_NAMES.get(kind, _NAMES["adam"]), MappingProxyType(options))
+
+
+def precision_of(values: Mapping[str, Any]) -> str:
+    return "bf16" if values.get("bf16") else "fp16" if values.get("fp16") else "fp32"
+
+
+def check_against_plugin(options: Mapping[str, Any], plugin: Mapping[str, Any], report: Report) -> None:
+    """Report what `MegatronMixedPrecision` would overwrite. `plugin` has `precision` and the loss-scale fields."""
+    if options.get("precision", plugin["precision"]) != plugin["precision"]:
+        report.error(
+            "precision",
+            options["precision"],
+            f"the trainer's precision plugin is {plugin['precision']} and would overwrite it; pass "
+            f"precision={plugin['precision']!r} to the factory (config.bf16, config.fp16), or change the plugin",
+        )
+        return
+    for key, default in LOSS_SCALE_DEFAULTS.items():
+        if options.get(key, default) not in (default, plugin[key]):
+            remedy = f"the precision plugin would overwrite it with {plugin[key]}; set trainer.plugins.fp16_{key}"
+            report.error(PREFIX + key, options[key], remedy)
