@@ -1,0 +1,1 @@
+"""Update rules, backends, parameter groups and loss scaling. Imports torch, and knows nothing of NeMo."""
