@@ -1,0 +1,228 @@
+"""Applies `key=value` arguments and config files as `nemo` does, but reports every mistake with its cause."""
+
+import contextlib
+import inspect
+import logging
+import pkgutil
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Optional
+
+import catalogue
+import fiddle as fdl
+import nemo_run as run
+from fiddle import daglish
+from nemo_run.cli import cli_parser
+from nemo_run.config import get_type_namespace
+
+from optim_factories.factories.files import RECORD_LISTS, read_file
+from optim_factories.factories.registry import OPTIM_NAMESPACES, SCHEDULE_NAMESPACES, gathering_problems
+from optim_factories.settings.errors import OptimConfigError, Report, refusal, suggest
+from optim_factories.settings.fields import FIELDS
+from optim_factories.settings.groups import ParamRule
+from optim_factories.settings.schedule import Phase
+from optim_factories.targets.modules import param_rule
+from optim_factories.targets.schedules import phase
+
+_ASSIGNMENT = re.compile(r"([\w.\[\]]+)\s*([-+*/]?=)\s*(.*)", re.DOTALL)
+_CALL = re.compile(r"([\w.]+)\s*(?:\((.*)\))?", re.DOTALL)
+_FILE = re.compile(r"@(.+\.(?:ya?ml|json|toml))(?::(\w+))?", re.IGNORECASE)
+_NAMESPACES = {
+    "optim": OPTIM_NAMESPACES,
+    "lr_scheduler": SCHEDULE_NAMESPACES,
+    "param_rules": (get_type_namespace(ParamRule),),
+    "phases": (get_type_namespace(Phase),),
+    "executor": tuple(map(get_type_namespace, (run.Executor, run.LocalExecutor, run.SlurmExecutor))),
+}
+_RECORD_TARGETS = dict(zip(RECORD_LISTS, (param_rule, phase), strict=True))
+
+
+@dataclass(frozen=True)
+class Assignment:
+    key: str
+    value: Any
+    """Text to parse, or a finished value."""
+    operator: str = "="
+
+
+def from_arguments(arguments: list[str], report: Report) -> list[Assignment]:
+    assignments: list[Assignment] = []
+    for argument in arguments:
+        with _reporting(report):
+            match = _ASSIGNMENT.fullmatch(argument)
+            if match is None:
+                raise refusal("argument", argument, "write key=value, as in optim=adamw; quote it if it has spaces")
+            key, operator, text = match.groups()
+            if reference := _FILE.fullmatch(text):
+                assignments += from_mapping(_component(key, *reference.groups()), key)
+            else:
+                assignments.append(Assignment(key, text, operator))
+    # As on `nemo`, a factory is selected before the dotted overrides, wherever it stands.
+    return sorted(assignments, key=lambda assignment: "." in assignment.key)
+
+
+def _component(key: str, path: str, section: str | None) -> Any:
+    content = read_file(path)
+    if section is not None and section not in content:
+        raise refusal(key, f"@{path}:{section}", f"no such section; {suggest(section, map(str, content))}")
+    return content[section] if section else content.get(key.rpartition(".")[2], content)
+
+
+def from_mapping(content: Any, key: str = "") -> list[Assignment]:
+    if not isinstance(content, dict) or key.endswith("env_vars"):
+        return [Assignment(key, _finished(content, key))]
+    if "_factory_" in content:
+        head = [Assignment(key, str(content["_factory_"]))]
+    elif "_target_" in content:
+        head = [Assignment(key, _finished({k: v for k, v in content.items() if str(k).startswith("_")}, key))]
+    else:
+        head = []
+    rest = {str(name): value for name, value in content.items() if not str(name).startswith("_")}
+    return head + [each for name, value in rest.items() for each in from_mapping(value, f"{key}.{name}".lstrip("."))]
+
+
+def _finished(value: Any, key: str) -> Any:
+    name = key.rpartition(".")[2]
+    if isinstance(value, list):
+        items = [_finished(item, key) for item in value]
+        return tuple(items) if name == "betas" else items
+    if not isinstance(value, dict):
+        return value
+    arguments = {str(k): v for k, v in value.items() if not str(k).startswith("_")}
+    if "_target_" in value:
+        try:
+            target = pkgutil.resolve_name(str(value["_target_"]))
+            if value.get("_call_") is False:
+                return target
+            return (run.Partial if value.get("_partial_") else run.Config)(target, bind_args=False, **arguments)
+        except (ImportError, AttributeError, ValueError, TypeError) as error:
+            raise refusal(f"{key}._target_", value["_target_"], f"it cannot be used: {error}") from None
+    if name in _RECORD_TARGETS and arguments.keys() <= inspect.signature(_RECORD_TARGETS[name]).parameters.keys():
+        return run.Config(_RECORD_TARGETS[name], bind_args=False, **arguments)
+    return value
+
+
+def apply(root: Any, assignments: list[Assignment], report: Report) -> None:
+    """Values are checked later, by `validate`, so that one bad value does not hide the rest."""
+    failed: list[str] = []
+    with gathering_problems(report):
+        for assignment in assignments:
+            if not assignment.key.startswith(tuple(failed)):
+                try:
+                    _assign(root, assignment, "", report)
+                except OptimConfigError as error:
+                    report.problems += error.problems
+                    failed.append(assignment.key + ".")
+
+
+@contextlib.contextmanager
+def _reporting(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except OptimConfigError as error:
+        report.problems += error.problems
+
+
+def _assign(root: Any, assignment: Assignment, prefix: str, report: Report) -> None:
+    *parents, name = assignment.key.split(".")
+    field, value, owner = prefix + assignment.key, assignment.value, root
+    try:
+        for parent in parents:
+            owner = cli_parser.parse_attribute(parent, owner)
+        annotation = inspect.signature(fdl.get_callable(owner)).parameters[name].annotation
+    except (cli_parser.CLIException, AttributeError, KeyError, ValueError):
+        raise refusal(field, value, f"no such setting; {_nearest(assignment.key, root)}") from None
+
+    if not isinstance(value, str):
+        setattr(owner, name, value)
+    elif value.lower() in ("none", "null") and name != "optim" and annotation is not str:
+        setattr(owner, name, None)
+    elif annotation in (str, Optional[str]) and assignment.operator == "=":
+        setattr(owner, name, value)  # text stays text: NeMo-Run would try to import `corpus.txt`
+    elif name in _NAMESPACES and not value.startswith(("Config[", "Partial[", "[{")):
+        if value.startswith("[") and value.endswith("]"):
+            setattr(owner, name, [_call(item, name, field, report) for item in _split(value[1:-1])])
+        else:
+            setattr(owner, name, _call(value, name, field, report))
+    else:
+        _parse_with_nemo_run(owner, name, assignment, field, annotation)
+
+
+def _parse_with_nemo_run(owner: Any, name: str, assignment: Assignment, field: str, annotation: Any) -> None:
+    parser_log = logging.getLogger(cli_parser.__name__)
+    was_disabled, parser_log.disabled = parser_log.disabled, True
+    try:
+        cli_parser.parse_cli_args(owner, [f"{name}{assignment.operator}{assignment.value}"])
+    except cli_parser.CLIException as error:
+        remedy = f"NeMo-Run cannot read it as {inspect.formatannotation(annotation)}"
+        if not isinstance(error.__cause__, (cli_parser.CLIException, type(None))):
+            remedy += f" ({error.__cause__})"
+        try:
+            FIELDS.get(name, str)(assignment.value)
+        except ValueError as explained:
+            remedy = str(explained)
+        raise refusal(field, assignment.value, remedy) from None
+    finally:
+        parser_log.disabled = was_disabled
+
+
+def _call(text: str, name: str, field: str, report: Report) -> Any:
+    match = _CALL.fullmatch(text.strip())
+    if match is None:
+        raise refusal(field, text, "write a factory's name, or name(key=value, ...)")
+    known = {key[1]: fn for space in reversed(_NAMESPACES[name]) for key, fn in catalogue._get_all((space,)).items()}
+    factory = known.get(match[1])
+    if factory is None and "." in match[1]:
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            factory = pkgutil.resolve_name(match[1])
+    if not callable(factory):
+        raise refusal(field, match[1], f"no such factory; {suggest(match[1], known)}")
+
+    call, parameters = run.Partial(factory), list(inspect.signature(factory).parameters)
+    for position, argument in enumerate(_split(match[2] or "")):
+        if "," in argument:
+            report.warn(
+                f"`nemo llm` splits {match[1]}(...) at every comma; there, set {argument} by a dotted override."
+            )
+        with _reporting(report):
+            keyword = re.fullmatch(r"(\w+)\s*=\s*(.*)", argument, re.DOTALL)
+            if keyword is None and position >= len(parameters):
+                raise refusal(field, argument, f"{match[1]} takes only {len(parameters)} arguments")
+            key, value = keyword.groups() if keyword else (parameters[position], argument)
+            quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+            _assign(call, Assignment(key, value[1:-1] if quoted else value), f"{match[1]}.", report)
+    try:
+        return factory(**call.__arguments__)
+    except TypeError as error:
+        raise refusal(field, text, str(error)) from None
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside brackets and quotes."""
+    parts, depth = [""], 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if depth > 20:
+            raise refusal("argument", text, "it is nested more than 20 levels deep")
+        if token == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _nearest(key: str, root: Any) -> str:
+    paths = [
+        f"{daglish.path_str(path)}.{name}".lstrip(".")
+        for value, path in daglish.iterate(root)
+        if isinstance(value, fdl.Buildable)
+        for name in inspect.signature(fdl.get_callable(value)).parameters
+        if name != "params"
+    ]
+    same_leaf = [path for path in paths if path.rpartition(".")[2] == key.rpartition(".")[2]]
+    if same_leaf:
+        return f"did you mean {' or '.join(same_leaf)}?"
+    parent, _, leaf = key.rpartition(".")
+    siblings = [path.rpartition(".")[2] for path in paths if path.rpartition(".")[0] == parent]
+    return suggest(leaf, siblings) if siblings else suggest(key, paths)

@@ -1,0 +1,89 @@
+"""Published settings. Each runs on the Megatron path, or with `megatron=False` on the PyTorch path."""
+
+from typing import Any
+
+import nemo_run as run
+
+from optim_factories.factories.optimizers import adamw, distributed_fused_adam
+from optim_factories.factories.registry import optimizer_factory
+from optim_factories.factories.schedules import cosine_annealing, phase, phases, wsd
+from optim_factories.settings.errors import refusal
+from optim_factories.targets.types import Count, Optim
+
+_BF16 = "bf16-mixed"
+
+
+def _adamw(megatron: bool, precision: str, **published: Any) -> run.Config[Optim]:
+    settings = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1, "clip_grad": 1.0} | published
+    if megatron:
+        return distributed_fused_adam(precision=precision, **settings)
+    if precision != _BF16:
+        raise refusal("precision", precision, "on the PyTorch path the trainer alone sets the precision")
+    return adamw(**settings)
+
+
+@optimizer_factory("megatron", "pytorch")
+def pythia_160m_optim(megatron: bool = True, precision: str = _BF16) -> run.Config[Optim]:
+    """Pythia-160M: cosine from 6e-4 to 6e-5 over 143,000 steps.
+
+    Source: EleutherAI/pythia, models/160M/pythia-160m.yml.
+    Not in the source: which parameters skip decay (here biases and norms).
+    """
+    return _adamw(megatron, precision, lr=6e-4, lr_scheduler=cosine_annealing(warmup_ratio=0.01, max_steps=143_000))
+
+
+@optimizer_factory("megatron", "pytorch")
+def olmo2_7b_optim(
+    megatron: bool = True, precision: str = _BF16, tokens_per_step: Count = 1024 * 4096
+) -> run.Config[Optim]:
+    """OLMo 2 7B, stage 1: cosine from 3e-4 to 3e-5 over 5T tokens.
+
+    Source: allenai/OLMo, configs/official-1124/OLMo2-7B-stage1.yaml.
+    Not in the source: nothing.
+    """
+    schedule = cosine_annealing(warmup_tokens=8_388_608_000, max_tokens=5e12, tokens_per_step=tokens_per_step)
+    return _adamw(megatron, precision, lr=3e-4, lr_scheduler=schedule, no_decay="embeddings")
+
+
+@optimizer_factory("megatron", "pytorch")
+def smollm2_135m_optim(megatron: bool = True, precision: str = _BF16) -> run.Config[Optim]:
+    """SmolLM2-135M: 3e-3, then linearly to 0 over the last 400,000 of 2M steps.
+
+    Source: huggingface/smollm, text/pretraining/smollm2/config_smollm2_135M.yaml.
+    Not in the source: which parameters skip decay (here biases and norms).
+    """
+    schedule = wsd(warmup_steps=2000, decay_steps=400_000, max_steps=2_000_000)
+    return _adamw(megatron, precision, lr=3e-3, weight_decay=0.01, lr_scheduler=schedule)
+
+
+@optimizer_factory("megatron", "pytorch")
+def llama2_7b_optim(megatron: bool = True, precision: str = _BF16) -> run.Config[Optim]:
+    """Llama 2 7B: cosine from 3e-4 to 3e-5 over the run.
+
+    Source: arXiv 2307.09288, section 2.2 and table 1.
+    Not in the source: the number of steps (here the trainer's); which parameters skip decay (here biases and norms).
+    """
+    return _adamw(megatron, precision, lr=3e-4, eps=1e-5, lr_scheduler=cosine_annealing(warmup_steps=2000))
+
+
+@optimizer_factory("megatron", "pytorch")
+def deepseek_v3_optim(
+    megatron: bool = True, precision: str = _BF16, tokens_per_step: Count = 15_360 * 4096
+) -> run.Config[Optim]:
+    """DeepSeek-V3: 2.2e-4 to 10T tokens, cosine to 2.2e-5, then 7.3e-6 at the end of 14.8T.
+
+    Source: arXiv 2412.19437, section 4.2.
+    Not in the source: eps (here 1e-8); which parameters skip decay (here biases and norms); a constant batch size
+    (the paper's grows over the first 469B tokens).
+    """
+    parts = [
+        phase(),
+        phase("cosine", tokens=4.3e12, end_lr=2.2e-5),
+        phase(tokens=333e9),
+        phase(tokens=167e9, end_lr=7.3e-6),
+    ]
+    schedule = phases(parts, warmup_steps=2000, max_tokens=14.8e12, tokens_per_step=tokens_per_step)
+    return _adamw(megatron, precision, lr=2.2e-4, lr_scheduler=schedule)
+
+
+PRESETS = (pythia_160m_optim, olmo2_7b_optim, smollm2_135m_optim, llama2_7b_optim, deepseek_v3_optim)

@@ -1,0 +1,75 @@
+"""Reads one or more optimizer configs from a command line of arguments and files."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Optional
+
+import nemo_run as run
+
+from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
+from optim_factories.factories.files import read_file
+from optim_factories.settings.errors import OptimConfigError, Report
+from optim_factories.targets.types import Count, Optim
+
+_LENGTH_KEYS = ("max_steps", "trainer.max_steps")
+_FILE_NAME = re.compile(r"(?![\w.\[\]]+[-+*/]?=).*\.(ya?ml|json|toml)", re.IGNORECASE | re.DOTALL)
+
+
+def _selection(optim: Optional[Optim] = None, max_steps: Optional[Count] = None) -> None:
+    """What can be set."""
+
+
+@dataclass
+class Selected:
+    label: str
+    optim: Any = None
+    max_steps: Any = None
+    report: Report = field(default_factory=Report)
+
+
+def select(arguments: list[str], files: list[str]) -> list[Selected]:
+    """Each file and each `optim=` starts a config, and the overrides after it are its own.
+
+    Overrides before the first apply to all of them.
+    """
+    shared: list[str] = []
+    sources: list[tuple[str | None, list[str]]] = [(file, []) for file in files]
+    for argument in arguments:
+        if _FILE_NAME.fullmatch(argument):
+            sources.append((argument, []))
+        elif argument.startswith("optim="):
+            sources.append((None, [argument]))
+        else:
+            (sources[-1][1] if len(sources) > len(files) else shared).append(argument)
+    return [_read(file, shared, own) for file, own in sources or [(None, [])]]
+
+
+def _read(file: str | None, shared: list[str], own: list[str]) -> Selected:
+    selected = Selected(" ".join(filter(None, (file, *own))))
+    report, root = selected.report, run.Config(_selection)
+    assignments = _from_file(file, report) if file else []
+    assignments += from_arguments(shared + own, report)
+    if not report.problems and not any(assignment.key == "optim" for assignment in assignments):
+        remedy = "select an optimizer, as in optim=adamw (for a whole recipe, call of.explain or of.validate on it)"
+        report.error("optim", None, remedy)
+    elif any(assignment.key == "optim" for assignment in assignments):
+        apply(root, [Assignment("max_steps", a.value) if a.key in _LENGTH_KEYS else a for a in assignments], report)
+    selected.optim, selected.max_steps = root.optim, root.max_steps
+    return selected
+
+
+def _from_file(file: str, report: Report) -> list[Assignment]:
+    try:
+        content = read_file(file)
+        if "optim" not in content and ("_factory_" in content or "_target_" in content):
+            return from_mapping(content, "optim")
+        # The rest of a recipe's file could import NeMo, so it is not even read.
+        trainer = content.get("trainer")
+        length = content.get("max_steps", trainer.get("max_steps") if isinstance(trainer, dict) else None)
+        ours = {key: value for key, value in content.items() if str(key).partition(".")[0] == "optim"}
+        if others := [str(key) for key in content if key not in (*ours, "max_steps") and not str(key).startswith("_")]:
+            report.warn(f"Only the optimizer and the run's length are read from {file}, not: {', '.join(others)}.")
+        return from_mapping(ours | ({} if length in (None, -1) else {"max_steps": length}))
+    except OptimConfigError as error:
+        report.problems += error.problems
+        return []

@@ -1,0 +1,1 @@
+"""Adapters to NeMo's optimizer and scheduler modules, and to Lightning. Imports nemo."""

@@ -1,0 +1,47 @@
+"""What the PyTorch and the Megatron module do alike."""
+
+import warnings
+from typing import Any
+
+from optim_factories.settings.log import log_resume_changes
+
+_POSITION = ("optimizer", "last_epoch", "_step_count", "_last_lr")
+
+
+def unscaled_rate(optimizer: Any) -> float:
+    """The current rate with no group's multiplier in it."""
+    for group in optimizer.param_groups:
+        if multiplier := group.get("pre_lr_mult", group.get("lr_mult", 1.0)):
+            return float(group["lr"]) / multiplier
+    return 0.0
+
+
+class RateKeeper:
+    """Logs the rate at each step, and keeps the configured values of one of NeMo's own schedulers across a resume."""
+
+    _optimizers: Any = None
+    _nemo_scheduler: tuple[Any, dict[str, Any]] | None = None
+
+    def _remember_scheduler(self, configured: Any) -> None:
+        entry = configured.get("lr_scheduler") if isinstance(configured, dict) else None
+        scheduler = entry.get("scheduler") if isinstance(entry, dict) else entry
+        # NeMo's are functions of the step alone, so everything but the step is configuration.
+        if type(scheduler).__module__.startswith("nemo."):
+            self._nemo_scheduler = scheduler, {k: v for k, v in vars(scheduler).items() if k not in _POSITION}
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._nemo_scheduler is not None:
+            self._restore_scheduler(*self._nemo_scheduler)
+            self._nemo_scheduler = None
+        if self._optimizers is not None:
+            pl_module.log("lr", unscaled_rate(self._optimizers[0]), batch_size=1, prog_bar=True)
+
+    @staticmethod
+    def _restore_scheduler(scheduler: Any, configured: dict[str, Any]) -> None:
+        if scheduler.last_epoch > 0:
+            log_resume_changes((vars(scheduler), {k: v for k, v in configured.items() if k != "base_lrs"}))
+            vars(scheduler).update(configured)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # get_lr objects to being called outside step
+                for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_lr(), strict=True):
+                    group["lr"] = rate
