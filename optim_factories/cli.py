@@ -1,0 +1,126 @@
+"""The `optim-factories` command. It never imports NeMo."""
+
+import contextlib
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, List, Optional
+
+import typer
+
+from optim_factories.factories.files import save_config
+from optim_factories.factories.selection import Selected, select
+from optim_factories.preflight.explain import explain
+from optim_factories.preflight.listing import factory_rows
+from optim_factories.preflight.plot import plot
+from optim_factories.preflight.render import table
+from optim_factories.preflight.validate import inspect_config
+from optim_factories.settings.errors import OptimConfigError, refusal
+
+app = typer.Typer(
+    help="See an optimizer config before launching it. A config names code to import: trust it like a script.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Arguments = Annotated[
+    Optional[List[str]],
+    typer.Argument(
+        help="optim=<factory> and dotted overrides, as on `nemo`, or config files. "
+        "Each optim= or file starts another config."
+    ),
+]
+Files = Annotated[Optional[List[str]], typer.Option("--yaml", help="A config file, as for `nemo --yaml`.")]
+MaxSteps = Annotated[Optional[str], typer.Option(metavar="N", help="The run's number of updates, such as 1e5.")]
+Model = Annotated[Optional[str], typer.Option(help="A Hugging Face name or folder; only its config is read.")]
+
+
+@app.command("list")
+def list_factories() -> None:
+    """Every factory, what it is, and where it runs."""
+    width = max(shutil.get_terminal_size((150, 24)).columns, 110)
+    print("\n\n".join(table((kind, "what it is", "runs on"), rows, width) for kind, rows in factory_rows().items()))
+
+
+@app.command("explain")
+def explain_configs(
+    arguments: Arguments = None,
+    files: Files = None,
+    max_steps: MaxSteps = None,
+    model: Model = None,
+    world_size: Annotated[int, typer.Option(help="Data-parallel ranks, for the memory estimate.")] = 1,
+    dtype: Annotated[Optional[str], typer.Option(help="The model's parameters: fp32, bf16 or fp16.")] = None,
+    plot_file: Annotated[Optional[Path], typer.Option("--plot", help="Draw the rates to a .png or .svg.")] = None,
+    save: Annotated[Optional[Path], typer.Option(help="Save the config as YAML that loads again.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON: an object, or a list for several.")] = False,
+) -> None:
+    """The resolved settings, the rate curve and, with --model, the parameter groups and memory."""
+    configs = _checked(arguments, files, max_steps, None)
+    with _errors_exit():
+        if save and len(configs) > 1:
+            raise refusal("--save", str(save), "it takes one config; give one")
+        explained = []
+        for each in configs:
+            found = explain(each.optim, model, each.max_steps, world_size=world_size, dtype=dtype)
+            warnings = list(dict.fromkeys(each.report.warnings + found.warnings))
+            explained.append((each.label, replace(found, warnings=warnings)))
+        if plot_file:
+            plot(explained, plot_file)
+        if save:
+            save_config(configs[0].optim, save)
+    if as_json:
+        objects = [explanation.to_dict() for _, explanation in explained]
+        print(json.dumps(objects if len(objects) > 1 else objects[0], indent=2, default=str))
+    else:
+        titled = (f"== {label}\n" * (len(explained) > 1) + str(explanation) for label, explanation in explained)
+        print("\n\n".join(titled).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+
+
+@app.command("check")
+def check_configs(
+    arguments: Arguments = None, files: Files = None, max_steps: MaxSteps = None, model: Model = None
+) -> None:
+    """Report every problem at once, and exit with 1 if there is any."""
+    for each in _checked(arguments, files, max_steps, model):
+        for warning in each.report.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+        print(f"ok: {each.label}")
+
+
+def _checked(
+    arguments: list[str] | None, files: list[str] | None, max_steps: str | None, model: str | None
+) -> list[Selected]:
+    with contextlib.redirect_stdout(sys.stderr):  # libraries print on import, and stdout may be JSON
+        configs = select(arguments or [], files or [])
+    for each in configs:
+        each.max_steps = max_steps or each.max_steps
+        try:
+            if each.optim is not None:
+                inspect_config(each.optim, each.max_steps, each.report)
+            if model and not each.report.problems:
+                for warning in explain(each.optim, model, each.max_steps or None).warnings:
+                    each.report.warn(warning)
+        except OptimConfigError as error:
+            each.report.problems += error.problems
+        for problem in each.report.problems:
+            print(f"error: {f'in {each.label}: ' * (len(configs) > 1)}{problem}", file=sys.stderr)
+    if any(each.report.problems for each in configs):
+        for each in configs:
+            for warning in each.report.warnings:
+                print(f"warning: {warning}", file=sys.stderr)
+        raise typer.Exit(1)
+    return configs
+
+
+@contextlib.contextmanager
+def _errors_exit() -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (OptimConfigError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None

@@ -1,0 +1,139 @@
+"""What a config will do, worked out without running it."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from optim_factories.plain import with_built_conditions
+from optim_factories.preflight.render import render
+from optim_factories.preflight.validate import Inspection, inspect_config
+from optim_factories.schedules.curves import Curve
+from optim_factories.settings.errors import Report
+from optim_factories.settings.fields import check_fields
+from optim_factories.settings.resolve import Settings
+
+_SAMPLES = 400
+_EXAMPLE_NAMES = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it, or take `to_dict()`."""
+
+    optimizer: str
+    path: str
+    backend: str
+    decay: str
+    settings: dict[str, Any]
+    schedule: dict[str, Any]
+    max_steps: int | None
+    key_steps: list[dict[str, Any]]
+    curve: list[tuple[int, float]]
+    """A few hundred (step, rate) points, however long the run."""
+    warnings: list[str]
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    world_size: int = 1
+    memory: dict[str, int] = field(default_factory=dict)
+    """Bytes of optimizer state per rank."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        return render(self)
+
+
+def explain(
+    config: Any, model: Any = None, max_steps: int | None = None, *, world_size: int = 1, dtype: str | None = None
+) -> Explanation:
+    """Explain an optimizer config or a recipe, ours or NeMo's. Raises OptimConfigError as `validate` does.
+
+    `model` is a module, or a Hugging Face name or folder whose parameters are taken to be `dtype` (by default, what
+    the recipe's precision implies). It adds the parameter groups and the memory per rank for `world_size`.
+    """
+    report = Report()
+    ranks = check_fields({"world_size": world_size}, "", report).get("world_size", 1)
+    found = inspect_config(config, max_steps, report)
+    dtype = check_fields({"precision": dtype or _parameter_dtype(found)}, "", report).get("precision", "fp32")
+    report.raise_problems()
+    settings, curve, optimizer = found.settings, found.curve, found.settings.optimizer
+    steps = found.steps if settings.schedule.interval == "step" else None
+    steps = steps or (curve and settings.schedule.options.get("max_steps"))
+    if curve is None or steps is None:
+        report.warn(f"The run's length in {settings.schedule.interval}s is not known; give max_steps to see the rates.")
+    key_steps = _key_steps(curve, steps) if curve and steps else {}
+    explanation = Explanation(
+        optimizer=optimizer.name,
+        path=settings.path,
+        backend=optimizer.backend,
+        decay=optimizer.decay,
+        settings=_shown_settings(settings),
+        schedule=(curve.facts if curve else {"name": settings.schedule.name}) | _tick_options(settings),
+        max_steps=steps,
+        key_steps=[{"step": step, "lr": curve(step), "note": note} for step, note in key_steps.items() if curve],
+        curve=[(step, curve(step)) for step in _sample_steps(steps, key_steps)] if curve and steps else [],
+        warnings=report.warnings,
+    )
+    return explanation if model is None else _with_model(explanation, settings, model, dtype, ranks, report)
+
+
+def _parameter_dtype(found: Inspection) -> str:
+    is_true = str(found.run.precision).endswith("-true") and found.run.precision != "64-true"
+    return found.settings.optimizer.options.get("precision") or (str(found.run.precision) if is_true else "fp32")
+
+
+def _shown_settings(settings: Settings) -> dict[str, Any]:
+    groups = {
+        name: getattr(value, "__name__", "set") if name.endswith("_cond") and value else value
+        for name, value in vars(settings.groups).items()
+    } | {"no_decay": list(settings.groups.no_decay), "param_rules": list(map(asdict, settings.groups.param_rules))}
+    return dict(settings.optimizer.options) | {"clip_grad": settings.clip_grad} | groups
+
+
+def _tick_options(settings: Settings) -> dict[str, Any]:
+    ticks = (settings.schedule.interval, settings.schedule.frequency)
+    return {} if ticks == ("step", 1) else {"interval": ticks[0], "frequency": ticks[1]}
+
+
+def _key_steps(curve: Curve, steps: int) -> dict[int, str]:
+    notes = {0: "first update", steps - 1: "last update"}
+    for step, note in curve.key_steps.items():
+        if step <= steps:
+            notes[step] = f"{notes[step]}, {note}" if step in notes else note
+    return dict(sorted(notes.items()))
+
+
+def _sample_steps(steps: int, key_steps: dict[int, str]) -> list[int]:
+    evenly = {(steps - 1) * index // _SAMPLES for index in range(_SAMPLES + 1)}
+    corners = {step + offset for step in key_steps for offset in (-1, 0) if 0 <= step + offset < steps}
+    return sorted(evenly | corners)
+
+
+def _with_model(
+    explanation: Explanation, settings: Settings, model: Any, dtype: str, world_size: int, report: Report
+) -> Explanation:
+    import torch
+
+    from optim_factories.optimizers.groups import group_parameters
+    from optim_factories.preflight.memory import state_bytes
+    from optim_factories.preflight.models import meta_model
+
+    if not isinstance(model, torch.nn.Module):
+        model = meta_model(str(model), dtype)
+        if settings.path == "megatron":
+            report.warn("These are the Hugging Face names; under Megatron, param_rules match Megatron's own.")
+    groups = group_parameters(model, with_built_conditions(settings), report)
+    report.raise_problems()
+    rows = [
+        {
+            "label": group["label"],
+            "tensors": len(group["params"]),
+            "parameters": sum(param.numel() for param in group["params"]),
+            "lr": group["lr"],
+            "weight_decay": group["weight_decay"],
+            "examples": group["param_names"][:_EXAMPLE_NAMES],
+        }
+        for group in groups
+        if group["params"]
+    ]
+    memory = state_bytes(settings.optimizer, groups, world_size)
+    return replace(explanation, groups=rows, world_size=world_size, memory=memory)

@@ -1,0 +1,31 @@
+"""Rate curves as an image."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from optim_factories.preflight.explain import Explanation
+from optim_factories.settings.errors import refusal
+
+
+def plot(labelled: Sequence[tuple[str, Explanation]], path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise refusal("--plot", str(path), "use a name that ends in .png or .svg")
+    if not all(explanation.curve for _, explanation in labelled):
+        raise refusal("--max-steps", None, "a plot needs the run's length")
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
+
+    figure = Figure(figsize=(8, 3.2 + 0.25 * len(labelled)), layout="constrained")
+    axes = figure.subplots()
+    for index, (label, explanation) in enumerate(labelled):
+        shown = textwrap.fill(label, 105).replace("$", r"\$")
+        axes.plot(*zip(*explanation.curve, strict=True), label=shown, linestyle=("-", "--", "-.", ":")[index % 4])
+    axes.set(xlabel="update", ylabel="learning rate", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{rate:.1e}".replace("e-0", "e-") if rate else "0"))
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", frameon=False, fontsize=8)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,83 @@
+"""What a recipe says about the run that its optimizer will be in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from optim_factories.settings.calls import read_call
+from optim_factories.settings.errors import Report, refusal
+from optim_factories.settings.fields import check_fields
+from optim_factories.settings.megatron import LOSS_SCALE_DEFAULTS
+from optim_factories.training.job import default_optim, resolve_job, train
+
+_PLUGIN_PRECISIONS = ("bf16", "bf16-mixed", "16", "16-mixed", "fp16", "fp16-mixed", "32", "fp32", "32-true")
+
+
+@dataclass(frozen=True)
+class Run:
+    """None means that it is not known."""
+
+    optim: Any
+    max_steps: int | None = None
+    endless: bool = False
+    megatron_strategy: bool | None = None
+    precision: str | None = None
+    megatron_plugin: dict[str, Any] | None = None
+    gradient_clip_val: float | None = None
+
+
+def is_bundled_job(task: Any) -> bool:
+    return getattr(task, "__fn_or_cls__", None) is train
+
+
+def has_optimizer(task: Any) -> bool:
+    return is_bundled_job(task) or _optim_of(task) is not None
+
+
+def _optim_of(recipe: Any) -> Any:
+    return getattr(recipe, "optim", None) or getattr(getattr(recipe, "model", None), "optim", None)
+
+
+def read_run(subject: Any, report: Report) -> Run:
+    """`subject` is an optimizer config, a NeMo recipe or the bundled job."""
+    arguments = read_call(subject).arguments
+    if is_bundled_job(subject):
+        job, optim = resolve_job(arguments, report), arguments["optim"] or default_optim()
+        return Run(optim, job.max_steps, False, False, job.precision) if job else Run(optim, megatron_strategy=False)
+    if "optim" not in arguments and "trainer" not in arguments:
+        return Run(subject)
+    if not has_optimizer(subject):
+        raise refusal("optim", None, "the recipe has no optimizer; set recipe.optim")
+    trainer = arguments.get("trainer")
+    if trainer is None:
+        return Run(_optim_of(subject))
+    steps = getattr(trainer, "max_steps", -1)
+    steps = check_fields({"max_steps": None if steps == -1 else steps}, "trainer.", report).get("max_steps")
+    plugins = getattr(trainer, "plugins", None) or getattr(trainer, "precision_plugin", None)
+    plugins = plugins if isinstance(plugins, (list, tuple)) else [plugins]
+    plugin = next((plugin for plugin in plugins if _is_a(plugin, "MegatronMixedPrecision")), None)
+    return Run(
+        _optim_of(subject),
+        max_steps=steps,
+        endless=steps is None and getattr(trainer, "max_epochs", None) == -1,
+        megatron_strategy=_is_a(getattr(trainer, "strategy", None), "MegatronStrategy"),
+        precision=getattr(trainer, "precision", None),
+        megatron_plugin=plugin and _read_plugin(plugin, report),
+        gradient_clip_val=getattr(trainer, "gradient_clip_val", None),
+    )
+
+
+def _is_a(subject: Any, class_name: str) -> bool:
+    """By name, so that checking imports no more than the recipe did."""
+    cls = getattr(subject, "__fn_or_cls__", type(subject))
+    return any(base.__name__ == class_name for base in getattr(cls, "__mro__", ()))
+
+
+def _read_plugin(plugin: Any, report: Report) -> dict[str, Any] | None:
+    precision = str(getattr(plugin, "precision", None))
+    if precision not in _PLUGIN_PRECISIONS:
+        remedy = "MegatronMixedPrecision would silently run in fp32; use 'bf16-mixed', '16-mixed' or '32'"
+        report.error("trainer.plugins.precision", precision, remedy)
+        return None
+    built = getattr(plugin, "dtype_config", None)
+    scaling = {key: getattr(built, key) if built else getattr(plugin, f"fp16_{key}") for key in LOSS_SCALE_DEFAULTS}
+    return scaling | check_fields({"precision": precision}, "", report)

@@ -1,0 +1,104 @@
+"""An explanation as text for the terminal."""
+
+import io
+import textwrap
+from bisect import bisect_left
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from optim_factories.preflight.explain import Explanation
+
+WIDTH = 100
+_COLUMNS, _ROWS = 64, 8
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_DECAY = {
+    "L2": "L2 decay: added to the gradient, so the optimizer rescales it",
+    "decoupled": "decoupled decay: applied to the weights, outside the moments",
+    "unknown": "decay as that optimizer defines it",
+}
+_UNREMARKABLE = {"lr_mult": 1.0, "bias_lr_mult": 1.0}
+
+
+def render(explanation: "Explanation") -> str:
+    e = explanation
+    schedule = dict(e.schedule)
+    parts = [
+        f"{e.optimizer} ({e.path} path, backend {e.backend}); {_DECAY[e.decay]}",
+        _pairs({key: value for key, value in e.settings.items() if key != "backend" and _is_remarkable(key, value)}),
+        f"\n{schedule.pop('name')}" + (f" over {e.max_steps:,} steps" if e.max_steps else ""),
+        _pairs(schedule),
+    ]
+    if e.curve:
+        rows = [(f"{key['step']:,}", f"{key['lr']:.4g}", key["note"]) for key in e.key_steps]
+        parts += ["\n" + _chart(e.curve), "\n" + table(("step", "lr", ""), rows)]
+    if e.groups:
+        parts.append(
+            "\n" + table(("group", "tensors", "parameters", "peak lr", "decay", "such as"), _group_rows(e.groups))
+        )
+    if e.memory:
+        sizes = ", ".join(f"{name} {_size(size)}" for name, size in e.memory.items())
+        where = " (host memory)" * (e.optimizer == "cpu_adam")
+        parts.append(f"\nOptimizer state per rank{where}, {e.world_size} rank(s): {sizes}")
+    parts += [f"\nwarning: {warning}" for warning in e.warnings]
+    return "\n".join(part for part in parts if part)
+
+
+def _is_remarkable(key: str, value: Any) -> bool:
+    if key in ("no_decay", "clip_grad", "bias_correction", "master_weights", "grad_averaging", "adam_w_mode"):
+        return True
+    return value is not None and value is not False and value != [] and value != _UNREMARKABLE.get(key)
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    shown = (f"{key}={f'{value:.6g}' if isinstance(value, float) else value}" for key, value in values.items())
+    line = "  ".join(pair.replace(" ", "") for pair in shown)
+    return textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _group_rows(groups: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    return [
+        (
+            g["label"],
+            f"{g['tensors']:,}",
+            f"{g['parameters']:,}",
+            f"{g['lr']:.4g}",
+            f"{g['weight_decay']:g}",
+            g["examples"][0],
+        )
+        for g in groups
+    ]
+
+
+def table(headers: tuple[str, ...], rows: list[Any], width: int = WIDTH) -> str:
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for header in headers:
+        grid.add_column(header, overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    text = io.StringIO()
+    Console(file=text, width=width, markup=False, emoji=False, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _chart(points: list[tuple[int, float]]) -> str:
+    last, top = points[-1][0], max(rate for _, rate in points)
+    columns = (bisect_left(points, (round(last * column / (_COLUMNS - 1)),)) for column in range(_COLUMNS))
+    eighths = [round(points[index][1] / (top or 1) * _ROWS * 8) for index in columns]
+    labels = {_ROWS - 1: f"{top:.3g}", 0: "0"}
+    lines = [
+        f"{labels.get(row, ''):>10} │" + "".join(_BLOCKS[min(8, max(0, height - 8 * row))] for height in eighths)
+        for row in reversed(range(_ROWS))
+    ]
+    return "\n".join([*(line.rstrip() for line in lines), f"{'':12}0{last:>{_COLUMNS - 1},}"])
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"

@@ -1,0 +1,76 @@
+"""Every check that needs no model, on an optimizer config or a whole recipe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from optim_factories.plain import checked_length, curve_of
+from optim_factories.preflight.recipe import Run, read_run
+from optim_factories.preflight.versions import check_versions
+from optim_factories.schedules.curves import Curve
+from optim_factories.schedules.plan import needs_length
+from optim_factories.settings.catalogue import WRONG_PATH
+from optim_factories.settings.errors import Report
+from optim_factories.settings.megatron import check_against_plugin
+from optim_factories.settings.resolve import Settings, resolve
+from optim_factories.settings.schedule import warn_of_unset_warmup
+
+_LONGER_THAN_ANY_RUN = 10**15
+
+
+@dataclass(frozen=True)
+class Inspection:
+    run: Run
+    settings: Settings
+    steps: int | None
+    curve: Curve | None
+
+
+def validate(config: Any, max_steps: int | None = None) -> list[str]:
+    """Raise OptimConfigError with every problem of a config or recipe, ours or NeMo's. Logs and returns warnings."""
+    report = Report()
+    inspect_config(config, max_steps, report)
+    report.conclude()
+    return report.warnings
+
+
+def inspect_config(config: Any, max_steps: int | None, report: Report) -> Inspection:
+    run = read_run(config, report)
+    settings = resolve(run.optim, report)
+    steps = checked_length(max_steps, report) or run.max_steps
+    _check_against_trainer(settings, run, report)
+    check_versions(settings, report)
+    if settings.path == "megatron":
+        warn_of_unset_warmup(settings.schedule, report)
+    return Inspection(run, settings, steps, _checked_curve(settings, steps, run.endless, report))
+
+
+def _checked_curve(settings: Settings, steps: int | None, endless: bool, report: Report) -> Curve | None:
+    schedule = settings.schedule
+    if not schedule.usable or "lr" not in settings.optimizer.options:
+        return None
+    if schedule.foreign is not None and not schedule.name.startswith("nemo."):
+        report.warn(f"{schedule.name} is not checked: only this package's schedules and NeMo's are.")
+        return None
+    if schedule.interval == "epoch":
+        steps = None  # the number of epochs depends on the data
+    if steps is None and not endless and (needs_length(schedule) or (schedule.foreign and settings.path == "megatron")):
+        # The trainer will supply the length. Until then, find the mistakes that no length would cure.
+        whatever_the_length = Report()
+        curve_of(settings, _LONGER_THAN_ANY_RUN, whatever_the_length)
+        report.problems += whatever_the_length.problems
+        return None
+    return curve_of(settings, steps, report)
+
+
+def _check_against_trainer(settings: Settings, run: Run, report: Report) -> None:
+    megatron, options = settings.path == "megatron", settings.optimizer.options
+    if run.megatron_strategy not in (None, megatron):
+        report.error("optim", settings.optimizer.name, WRONG_PATH[settings.path])
+    if megatron and run.megatron_plugin:
+        check_against_plugin(options, run.megatron_plugin, report)
+    if megatron and run.gradient_clip_val:
+        report.error("trainer.gradient_clip_val", run.gradient_clip_val, "Megatron clips by optim.config.clip_grad")
+    elif run.gradient_clip_val and settings.clip_grad:
+        report.warn("Both trainer.gradient_clip_val and optim.clip_grad are set; the smaller one decides.")
+    if run.precision in ("bf16-true", "16-true") and options.get("master_weights") is False:
+        report.warn(f"With precision {run.precision}, small updates round away; set optimizer_fn.master_weights=True.")
