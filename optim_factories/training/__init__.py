@@ -1,0 +1,1 @@
+"""The bundled training job, and launching it."""

@@ -1,0 +1,82 @@
+"""What a job needs to reach its workers intact: this package, the right Python, and text that stays text."""
+
+import os
+import re
+import sys
+import tarfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import nemo_run as run
+from nemo_run.config import get_nemorun_home
+
+from optim_factories.settings.errors import Report
+
+_PLAIN = re.compile(r"(?!-)[\w@+=:,./-]*")
+_NOT_PLAIN = "NeMo-Run writes it into a shell command unquoted; use only letters, digits and _ @ + = : , . / -"
+_SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE")
+
+
+@dataclass(kw_only=True)
+class PackageShipper(run.Packager):
+    """Puts this package, and `include`, in the job's working directory. It needs no git repository."""
+
+    include: list[str] = field(default_factory=list)
+
+    def package(self, path: Path, job_dir: str, name: str) -> str:
+        archive = os.path.join(job_dir, f"{name}.tar.gz")
+        with tarfile.open(archive, "w:gz", dereference=True) as tar:
+            for source in (Path(__file__).parents[1], *map(Path, self.include)):
+                tar.add(source, source.absolute().name, filter=_without_caches)
+        return archive
+
+
+def _without_caches(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    return None if "__pycache__" in member.name else member
+
+
+def path_to_this_python() -> str:
+    return os.path.dirname(sys.executable)
+
+
+def use_this_python(executor: run.LocalExecutor) -> None:
+    """Workers take `python` and `torchrun` from PATH, which misses an environment that was not activated."""
+    executor.env_vars.setdefault("PATH", os.pathsep.join((path_to_this_python(), os.environ.get("PATH", ""))))
+
+
+def check_plain(field: str, value: Any, report: Report) -> None:
+    if value is not None and not _PLAIN.fullmatch(str(value)):
+        report.error(field, value, _NOT_PLAIN)
+
+
+def check_executor(executor: Any, report: Report) -> None:
+    is_slurm = isinstance(executor, run.SlurmExecutor)
+    if is_slurm or getattr(executor, "launcher", None):
+        check_plain("NEMORUN_HOME", get_nemorun_home(), report)
+    if not is_slurm:
+        return
+    for name in ("account", "partition", "qos", "mem", "gres", "job_name_prefix"):
+        check_plain(name, getattr(executor, name), report)
+    if not _SLURM_TIME.fullmatch(str(executor.time)):
+        report.error("time", executor.time, "use Slurm's form, such as 04:00:00 or 2-00:00:00")
+    tunnel = executor.tunnel
+    if isinstance(tunnel, run.SSHTunnel):
+        for name in ("host", "user", "job_dir", "identity"):
+            check_plain(name, getattr(tunnel, name), report)
+        if not tunnel.job_dir.startswith("/"):
+            report.error("job_dir", tunnel.job_dir, "use an absolute path on the cluster")
+    base = tunnel.job_dir or get_nemorun_home()
+    if "/nemo_run" in base and executor.container_image is None:
+        report.error("job_dir", base, "NeMo-Run rewrites '/nemo_run' throughout the script; use another folder")
+    for mount in executor.container_mounts:
+        if re.search(r"[,\n]", mount):
+            report.error("container_mounts", mount, "give one source:target per item, with no comma in either")
+    for name, value in executor.env_vars.items():
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            report.error("env_vars", name, "use capitals, digits and _ (NeMo-Run would capitalize it)")
+        elif "$$" in value:
+            report.error(f"env_vars.{name}", value, "NeMo-Run turns $$ into $; set it in setup_lines")
+    for path in getattr(executor.packager, "include", ()):
+        if not os.path.exists(path):
+            report.error("include", path, "no such file or folder")

@@ -1,0 +1,58 @@
+"""The `nemo_run.cli` entry point: importing it registers every factory and `nemo optim train`."""
+
+from collections.abc import Callable
+from typing import Any, Optional
+
+import nemo_run as run
+from nemo_run.cli.api import RunContext, RunContextError
+from nemo_run.cli.cli_parser import parse_factory
+
+from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
+from optim_factories.factories.files import read_file
+from optim_factories.plain import built
+from optim_factories.settings.errors import OptimConfigError, Report
+from optim_factories.training.job import default_optim, train
+from optim_factories.training.launch import JobFailed, launch, prepare
+
+
+def _run_options(executor: Optional[run.Executor] = None) -> None:
+    """The `run.` arguments that are read here. The rest go to NeMo-Run."""
+
+
+class TrainContext(RunContext):
+    """NeMo-Run's command, with errors that name their cause and an exit code that tells the truth."""
+
+    def cli_execute(self, fn: Callable, args: list[str], entrypoint_type: str = "task") -> None:
+        is_other = [arg.startswith("run.") and not arg.startswith("run.executor") for arg in args]
+        self.parse_args([arg.removeprefix("run.") for arg, other in zip(args, is_other, strict=True) if other])
+        try:
+            self._task = self._read(fn, [arg for arg, other in zip(args, is_other, strict=True) if not other])
+            if self.to_yaml or self.to_toml or self.to_json or self.repl:
+                self._execute_task(fn, [])
+                return
+            task, executor = prepare(self._task, None if self.direct else self.executor, self.name)
+            if self.dryrun or not self.skip_confirmation:
+                run.dryrun_fn(task)
+            if self.dryrun or self._should_continue(self.skip_confirmation):
+                launch(task, executor, name=self.name, plugins=self.plugins, detach=self.detach, dryrun=self.dryrun)
+        except (OptimConfigError, JobFailed, FloatingPointError) as error:
+            raise RunContextError(str(error).partition("\n\n<Fiddle context")[0]) from error
+
+    def parse_fn(self, fn: Callable, args: list[str], **default_kwargs: Any) -> run.Partial:
+        return self._task
+
+    def _read(self, fn: Callable, args: list[str]) -> run.Partial:
+        report = Report()
+        assignments = [a for a in from_mapping(read_file(self.yaml)) if a.key] if self.yaml else []
+        assignments += from_arguments(args, report)
+        task = parse_factory(fn, "", fn, self.factory) if self.factory else run.Partial(fn, optim=default_optim())
+        options = run.Config(_run_options)
+        apply(task, [a for a in assignments if not a.key.startswith("run.")], report)
+        run_assignments = [a for a in assignments if a.key.startswith("run.")]
+        apply(options, [Assignment(a.key.removeprefix("run."), a.value, a.operator) for a in run_assignments], report)
+        report.raise_problems()
+        self.executor = built(options.executor)
+        return task
+
+
+run.cli.entrypoint(train, namespace="optim", run_ctx_cls=TrainContext)

@@ -1,0 +1,115 @@
+"""Launches a task through NeMo-Run, checked first, and turns a failed worker into an exception."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import fiddle as fdl
+import nemo_run as run
+from torchx.specs import AppState
+
+from optim_factories.plain import built
+from optim_factories.preflight.plugin import check_submission
+from optim_factories.preflight.recipe import is_bundled_job
+from optim_factories.settings.errors import Report
+from optim_factories.training.cluster import PackageShipper, check_plain, use_this_python
+from optim_factories.training.job import new_out_dir
+
+_ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*|.*\b(?:CANCELLED|command not found|No module named)\b.*")
+
+
+class JobFailed(RuntimeError):
+    """A launched job did not succeed. The message has its state, its error and where its logs are."""
+
+
+def launch(
+    task: run.Partial,
+    executor: Any = None,
+    *,
+    name: str = "optim",
+    plugins: Sequence[run.Plugin] = (),
+    detach: bool = False,
+    dryrun: bool = False,
+) -> None:
+    """Check a task, then run it here or on `executor` (a config or built) and wait. `run.run` hides failures."""
+    task, executor = prepare(task, executor, name)
+    if executor is None:
+        for plugin in plugins:
+            plugin.setup(task, None)
+        if not dryrun:
+            fdl.build(task)()
+        return
+    with run.Experiment(name, executor=executor, enable_goodbye_message=detach, skip_status_at_exit=not detach) as exp:
+        exp.add(task, name=name, plugins=list(plugins), tail_logs=not detach)
+        if dryrun:
+            exp.dryrun()
+            return
+        exp.run(detach=detach)
+    if not exp.detach:
+        raise_if_failed(exp)
+
+
+def prepare(task: run.Partial, executor: Any, name: str) -> tuple[run.Partial, Any]:
+    """Checked copies of both, with paths and launcher settled."""
+    task, executor = task.clone(), built(executor)
+    if executor is not None:
+        executor = executor.clone()
+        if executor.launcher is None and is_bundled_job(task) and executor.nnodes() * executor.nproc_per_node() > 1:
+            executor.launcher = "torchrun"
+    if isinstance(executor, run.LocalExecutor):
+        use_this_python(executor)
+    is_slurm = isinstance(executor, run.SlurmExecutor)
+    if is_bundled_job(task):
+        if is_slurm and executor.packager in (run.Packager(), run.GitArchivePackager()):
+            executor.packager = PackageShipper()
+        if not (is_slurm and (executor.container_image or isinstance(executor.tunnel, run.SSHTunnel))):
+            _make_paths_absolute(task)
+    report = Report()
+    if executor is not None:
+        check_plain("name", name, report)
+        if "/" in name or not name.strip("."):
+            report.error("name", name, "it names a folder; use a plain word")
+    check_submission(task, executor, report)
+    report.raise_problems()  # the worker logs the warnings
+    return task, executor
+
+
+def _make_paths_absolute(task: run.Partial) -> None:
+    """A Slurm job starts in a folder of its own."""
+    task.out_dir = task.out_dir or new_out_dir()
+    for name in ("out_dir", "data", "model"):
+        value = getattr(task, name)
+        if isinstance(value, (str, Path)) and value and (name != "model" or os.path.isdir(os.path.expanduser(value))):
+            setattr(task, name, os.path.abspath(os.path.expanduser(value)))
+
+
+def raise_if_failed(experiment: run.Experiment) -> None:
+    """Call it after the experiment's `with` block, which waits for the jobs."""
+    failures = [
+        f"Job {job.id} ended {job.state.name}.\n{_error_of(job.executor)}"
+        for job in experiment.jobs
+        if job.state != AppState.SUCCEEDED
+    ]
+    if failures:
+        raise JobFailed("\n".join(failures))
+
+
+def _error_of(executor: Any) -> str:
+    folder = executor.job_dir
+    if isinstance(getattr(executor, "tunnel", None), run.SSHTunnel):
+        folder = os.path.join(executor.tunnel.job_dir, os.path.basename(folder))
+        log = executor.tunnel.run(f"tail -qn 300 {shlex.quote(folder)}/log*.out", warn=True).stdout
+    else:
+        files = [*Path(folder).glob("log*.out"), *Path(folder).rglob("stderr.log")]
+        log = "\n".join(_tail(file) for file in files)
+    errors = [line for line in dict.fromkeys(_ERROR_LINE.findall(log)) if "ChildFailedError" not in line]
+    return "\n".join([*(errors[-5:] or log.splitlines()[-15:]), f"Logs: {folder}"])
+
+
+def _tail(file: Path) -> str:
+    with file.open("rb") as stream:
+        stream.seek(max(0, file.stat().st_size - 100_000))
+        return stream.read().decode(errors="replace")
