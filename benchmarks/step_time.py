@@ -124,7 +124,9 @@ def timed(step: Step, model: torch.nn.Module, gradients: list[torch.Tensor]) -> 
     return time.perf_counter() - start
 
 
-def compete(makers: dict[str, Maker], shapes: list[tuple[int, ...]], device: str, rounds: int) -> dict[str, list[float]]:
+def compete(
+    makers: dict[str, Maker], shapes: list[tuple[int, ...]], device: str, rounds: int
+) -> dict[str, list[float]]:
     """Each contender's times in seconds, the first step included."""
     models = {name: new_model(shapes, device) for name in makers}
     gradients = [torch.randn(shape, device=device) * 0.01 for shape in shapes]
@@ -161,15 +163,23 @@ def profiled(maker: Maker, shapes: list[tuple[int, ...]], device: str) -> tuple[
 
 def report(title: str, shapes: list[tuple[int, ...]], chosen: list[Race], device: str, rounds: int) -> None:
     sizes = [torch.Size(shape).numel() for shape in shapes]
-    print(f"\n{title}: {sum(sizes) / 1e6:.1f}M parameters, {len(sizes)} tensors, the largest {4 * max(sizes) / 2**20:.2f} MiB\n")
-    print("| step | ours, ms | fastest peer | ms | speed-up | target | first step, s | temporaries, MiB |\n" + "|---" * 8 + "|")
+    print(
+        f"\n{title}: {sum(sizes) / 1e6:.1f}M parameters, {len(sizes)} tensors, the largest {4 * max(sizes) / 2**20:.2f} MiB\n"
+    )
+    print(
+        "| step | ours, ms | fastest peer | ms | speed-up | target | first step, s | temporaries, MiB |\n"
+        + "|---" * 8
+        + "|"
+    )
     profiles = []
     for race in chosen:
         times = compete({"ours": race.ours} | race.peers, shapes, device, rounds)
         best = min(race.peers, key=lambda name: median_ms(times[name]))
         speedup = median_ms(times[best]) / median_ms(times["ours"])
         peak, busiest = profiled(race.ours, shapes, device)
-        verdict = "none" if race.target is None else f"{race.target:.2g}x {'met' if speedup >= race.target else 'MISSED'}"
+        verdict = (
+            "none" if race.target is None else f"{race.target:.2g}x {'met' if speedup >= race.target else 'MISSED'}"
+        )
         if "MISSED" in verdict:
             profiles.append(f"- {race.name}: {busiest}")
         print(

@@ -1,0 +1,36 @@
+import os
+import sys
+import tempfile
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# NeMo-Run reads its home at import, and workers take `python` and `torchrun` from PATH.
+_HOME = tempfile.TemporaryDirectory(prefix="optim-tests-")
+os.environ["NEMORUN_HOME"] = _HOME.name
+os.environ["PATH"] = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
+pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("slurm") and "OPTIM_TEST_CLUSTER" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="needs the cluster that `make test-slurm` starts"))
+
+
+def pytest_unconfigure():
+    _HOME.cleanup()
+
+
+@pytest.fixture
+def logged(caplog):
+    """logged(text): the package's log lines that contain the text."""
+    return lambda text="": [
+        r.getMessage() for r in caplog.records if r.name == "optim_factories" and text in r.getMessage()
+    ]

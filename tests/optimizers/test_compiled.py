@@ -1,0 +1,67 @@
+"""The torch.compile path, with the real compiler."""
+
+import pytest
+import torch
+from support import references
+from support.nets import assert_same, drive, driven, gradients_at, tensors, weights
+from support.programs import python
+from torch._dynamo.utils import counters
+
+import optim_factories as of
+
+SHAPES = [(300, 200), (40_000,), *[(64, 64)] * 12, (5,)]
+RULES = [("fused_adam", {"eps_inside_sqrt": True}), ("lamb", {}), ("novograd", {}), ("lion", {}), ("adan", {})]
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+def test_matches_reference_and_never_recompiles(name, options):
+    schedule = of.cosine_annealing(warmup_steps=3)
+    config = getattr(of, name)(lr=1e-2, weight_decay=0.1, clip_grad=1.0, compile=True, lr_scheduler=schedule, **options)
+    model, before = tensors(*SHAPES), graphs()
+    gradients = [gradients_at(model, step) for step in range(20)]
+    reference = references.run(name, model.parameters(), gradients, of.learning_rates(config, 20), 0.1, 1.0, **options)
+    built = of.build(config, model, 20)
+    drive(model, *built, steps=range(1))
+    compiled = graphs()
+    assert compiled > before
+
+    drive(model, *built, steps=range(1, 20))
+    for actual, wanted in zip(weights(model), reference, strict=True):
+        wrong = (actual - torch.from_numpy(wanted)).abs() > 2e-5
+        assert wrong.float().mean() <= (1e-3 if name == "lion" else 0)  # rounding can flip a sign at 0
+
+    many_shapes = [(200 + size, 190) for size in range(20)] + [(60 + size, 64) for size in range(5)] * 11
+    driven(config, tensors(*many_shapes), 5)
+    assert graphs() == compiled
+
+
+@pytest.mark.parametrize("master_weights", [False, True])
+def test_low_precision_matches_eager(master_weights):
+    compiled, eager = (
+        driven(of.adan(lr=1e-2, master_weights=master_weights, compile=flag), tensors((300, 200), dtype=torch.bfloat16))
+        for flag in (True, False)
+    )
+    assert (compiled[0] != eager[0]).float().mean() < 1e-3
+    assert_same(compiled, eager, 1e-2)
+
+
+def test_compiles_by_default_only_where_it_repays():
+    def kernel(*shapes):
+        return of.build(of.lion(), torch.nn.ParameterList(map(torch.empty, shapes)))[0].describe_kernel()
+
+    assert kernel((100, 100)) == "eager operations"
+    assert "torch.compile" in kernel((4000, 4000))
+
+
+def test_without_a_compiler_it_runs_eagerly_and_says_so(tmp_path):
+    script = """
+import optim_factories as of
+from support.nets import assert_same, driven, tensors
+assert_same(*(driven(of.lamb(compile=flag), tensors((300, 200), (200, 300))) for flag in (True, False)))
+"""
+    result = python(script, env={"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
+    assert result.stderr.count("running eagerly, with the same results") == 1

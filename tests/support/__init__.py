@@ -1,0 +1,1 @@
+"""Helpers, oracles and the stand-ins for a GPU."""

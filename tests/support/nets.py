@@ -1,0 +1,102 @@
+"""Small models, and updates with gradients that depend on the step alone."""
+
+import io
+
+import torch
+from torch import nn
+
+import optim_factories as of
+
+PYTORCH_OPTIMIZERS = {
+    "adam": lambda **options: of.adam(**options),
+    "adamw": lambda **options: of.adamw(**options),
+    "te_adam": lambda **options: of.te_adam(fallback=True, **options),
+    "fused_adam": lambda **options: of.fused_adam(eps_inside_sqrt=True, **options),
+    "cpu_adam": lambda **options: of.cpu_adam(**options),
+    "sgd": lambda **options: of.sgd(momentum=0.9, **options),
+    "lamb": lambda **options: of.lamb(**options),
+    "novograd": lambda **options: of.novograd(**options),
+    "lion": lambda **options: of.lion(**options),
+    "adan": lambda **options: of.adan(**options),
+    "adafactor": lambda **options: of.adafactor(**options),
+    "adafactor-transformers": lambda **options: of.adafactor(backend="transformers", **options),
+    "muon": lambda **options: of.muon(**options),
+}
+
+
+class Net(nn.Module):
+    """An embedding, two hidden layers, a norm and a head. Odd sizes make shards uneven."""
+
+    def __init__(self, tied=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(11, 7)
+        self.layers = nn.Sequential(nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 7))
+        self.norm = nn.LayerNorm(7)
+        self.head = nn.Linear(7, 11, bias=False)
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.layers(self.embed(tokens))))
+
+
+def loss_at(model, step, rank=0, ranks=1):
+    tokens = torch.randint(11, (8, 6), generator=torch.Generator().manual_seed(step)).chunk(ranks)[rank]
+    tokens = tokens.to(next(model.parameters()).device)
+    logits = model(tokens[:, :-1]).flatten(0, 1)
+    return nn.functional.cross_entropy(
+        logits.to(torch.promote_types(logits.dtype, torch.float32)), tokens[:, 1:].flatten()
+    )
+
+
+def train(model, optimizer, scheduler=None, steps=range(5), rank=0, ranks=1):
+    for step in steps:
+        optimizer.zero_grad()
+        loss_at(model, step, rank, ranks).backward()
+        optimizer.step()
+        if scheduler is not None:
+            scheduler.step()
+    return model
+
+
+def tensors(*shapes, dtype=torch.float32, device="cpu"):
+    generator = torch.Generator().manual_seed(1)
+    # Exact in bf16 and fp16, so that a model of any dtype starts from the same numbers.
+    values = (torch.randint(-64, 65, shape, generator=generator) / 64 for shape in shapes)
+    return nn.ParameterList(value.to(device, dtype) for value in values)
+
+
+def gradients_at(model, step):
+    generator = torch.Generator().manual_seed(1000 + step)
+    return [(torch.randint(-64, 64, p.shape, generator=generator) + 0.5) / 128 for p in model.parameters()]
+
+
+def drive(model, optimizer, scheduler=None, steps=range(5)):
+    """Like `train`, with gradients that do not depend on the weights."""
+    for step in steps:
+        for param, grad in zip(model.parameters(), gradients_at(model, step), strict=True):
+            param.grad = grad.to(param)
+        optimizer.step()
+        if scheduler is not None:
+            scheduler.step()
+    return model
+
+
+def driven(config, model, steps=5):
+    return drive(model, *of.build(config, model, steps), steps=range(steps))
+
+
+def weights(model):
+    return [param.detach().cpu().clone() for param in model.parameters()]
+
+
+def assert_same(model, other, tolerance=0.0):
+    torch.testing.assert_close(weights(model), weights(other), rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+def through_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)

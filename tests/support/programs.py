@@ -1,0 +1,37 @@
+"""Runs whole programs, as a user would."""
+
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def command(*arguments, succeeds=True, env=None, cwd=None):
+    environment = os.environ | {"COLUMNS": "400"} | (env or {})
+    result = subprocess.run(
+        list(map(str, arguments)), capture_output=True, text=True, env=environment, cwd=cwd, timeout=1200
+    )
+    result.output = result.stdout + result.stderr
+    assert (result.returncode == 0) == succeeds, result.output[-6000:]
+    return result
+
+
+def python(script, env=None, **options):
+    return command(sys.executable, "-c", script, env={"PYTHONPATH": str(ROOT / "tests")} | (env or {}), **options)
+
+
+def metrics(out_dir, column=None):
+    with Path(out_dir, "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return rows if column is None else [float(row[column]) for row in rows if row[column]]
+
+
+def wait_until(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)

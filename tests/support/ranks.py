@@ -1,0 +1,59 @@
+"""Runs a function on gloo ranks. They are forked, so they share this process's slow imports and leak nothing back."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank(function, rank, ranks, port, folder, join_group):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "TORCHELASTIC_RUN_ID": "t"}
+    os.environ.update({name: str(value) for name, value in (place | address).items()})
+    try:
+        if join_group:
+            torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+        Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function(rank)))
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+    os._exit(0)
+
+
+def on_ranks(function, ranks=2, join_group=True, timeout=240):
+    """Each rank's `function(rank)`. A rank that raises or hangs fails the test."""
+    with tempfile.TemporaryDirectory() as folder:
+        context, port = multiprocessing.get_context("fork"), free_port()
+        arguments = [(function, rank, ranks, port, folder, join_group) for rank in range(ranks)]
+        processes = [context.Process(target=_rank, args=each) for each in arguments]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            codes = [process.exitcode for process in processes]
+            if any(codes) or None not in codes:
+                break
+            time.sleep(0.02)
+        for process in processes:
+            process.kill()
+            process.join()
+        if codes != [0] * ranks:
+            errors = "\n".join(path.read_text() for path in Path(folder).glob("*.error"))
+            pytest.fail(f"exit codes {codes}\n{errors}", pytrace=False)
+        return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(ranks)]
