@@ -46,8 +46,12 @@ def new_model(shapes: list[tuple[int, ...]], device: str) -> torch.nn.Module:
     return model
 
 
+def step_of(optimizer: torch.optim.Optimizer) -> Step:
+    return lambda: optimizer.step()  # once a scheduler has wrapped it, `step` alone does not keep the optimizer alive
+
+
 def ours(config: object) -> Maker:
-    return lambda model: of.build(config, model)[0].step
+    return lambda model: step_of(of.build(config, model)[0])
 
 
 def peer(cls: type, **options: object) -> Maker:
@@ -57,7 +61,7 @@ def peer(cls: type, **options: object) -> Maker:
 def nemo(factory: Callable) -> Maker:
     def make(model: torch.nn.Module) -> Step:
         (configured,) = fdl.build(factory()).optimizers(model)
-        return (configured["optimizer"] if isinstance(configured, dict) else configured).step
+        return step_of(configured["optimizer"] if isinstance(configured, dict) else configured)
 
     return make
 

@@ -14,6 +14,7 @@ _HOME = tempfile.TemporaryDirectory(prefix="optim-tests-")
 os.environ["NEMORUN_HOME"] = _HOME.name
 os.environ["PATH"] = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.cuda_libraries"]
 
 
 def pytest_collection_modifyitems(items):

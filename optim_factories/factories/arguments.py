@@ -35,7 +35,7 @@ _NAMESPACES = {
     "phases": (get_type_namespace(Phase),),
     "executor": tuple(map(get_type_namespace, (run.Executor, run.LocalExecutor, run.SlurmExecutor))),
 }
-_RECORD_TARGETS = dict(zip(RECORD_LISTS, (param_rule, phase), strict=True))
+_RECORD_TARGETS: dict[str, Any] = dict(zip(RECORD_LISTS, (param_rule, phase), strict=True))
 
 
 @dataclass(frozen=True)
@@ -152,6 +152,7 @@ def _assign(root: Any, assignment: Assignment, prefix: str, report: Report) -> N
 def _parse_with_nemo_run(owner: Any, name: str, assignment: Assignment, field: str, annotation: Any) -> None:
     parser_log = logging.getLogger(cli_parser.__name__)
     was_disabled, parser_log.disabled = parser_log.disabled, True
+    cli_parser.parse_value.cache_clear()  # two configs must not share a parsed list or Config
     try:
         cli_parser.parse_cli_args(owner, [f"{name}{assignment.operator}{assignment.value}"])
     except cli_parser.CLIException as error:

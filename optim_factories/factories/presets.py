@@ -11,10 +11,11 @@ from optim_factories.settings.errors import refusal
 from optim_factories.targets.types import Count, Optim
 
 _BF16 = "bf16-mixed"
+_USUAL: dict[str, Any] = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1, "clip_grad": 1.0}
 
 
 def _adamw(megatron: bool, precision: str, **published: Any) -> run.Config[Optim]:
-    settings = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1, "clip_grad": 1.0} | published
+    settings = _USUAL | published
     if megatron:
         return distributed_fused_adam(precision=precision, **settings)
     if precision != _BF16:

@@ -29,7 +29,7 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
 
     def __init__(self, **arguments: Any) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
-        vars(self).update(arguments)
+        self.__dict__.update(arguments)
         self._guard: ResumeGuard | None = None
         self._record()
 
@@ -74,7 +74,7 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
         report.conclude()
 
         optimizer = setup_megatron_optimizer(model, self.config, groups.skips_decay, groups.is_scaled, groups.lr_mult)
-        self._guard = ResumeGuard(optimizer, settings, groups.by_name)
+        self._guard = ResumeGuard(optimizer, trainer, settings, groups.by_name)
         return [optimizer]
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from megatron.core import dist_checkpointing
+from nemo.lightning.io.pl import ckpt_to_weights_subdir
+
 from optim_factories.optimizers.checkpoint import START_AFRESH, check_version
-from optim_factories.settings.errors import refusal
+from optim_factories.settings.errors import OptimConfigError, refusal
 from optim_factories.settings.log import log_resume_changes
 from optim_factories.settings.resolve import Settings
 
@@ -16,17 +20,35 @@ _LOGGED = {"pre_mult_lr": "lr", "pre_mult_wd": "weight_decay", "betas": "betas",
 
 
 class ResumeGuard:
-    """Takes the place of the optimizer's `load_state_dict`."""
+    """Takes the place of the optimizer's `sharded_state_dict` and `load_state_dict`."""
 
-    def __init__(self, optimizer: Any, settings: Settings, by_name: dict[str, tuple[bool, float]]) -> None:
+    def __init__(
+        self, optimizer: Any, trainer: Any, settings: Settings, by_name: dict[str, tuple[bool, float]]
+    ) -> None:
         self.groups = {name: list(treatment) for name, treatment in by_name.items()}
         self.unsaved = {"clip_grad": settings.clip_grad, "decay": settings.optimizer.decay}
         """Settings that Megatron's own state leaves out."""
         self.saved: dict[str, Any] = {}
         """Our record in the checkpoint, which Lightning loads before the optimizer. NeMo's factories write none."""
         self._optimizer, self._name, self._load = optimizer, settings.optimizer.name, optimizer.load_state_dict
-        optimizer.load_state_dict = self.load_state_dict
+        self._trainer, self._describe_shards = trainer, optimizer.sharded_state_dict
+        optimizer.load_state_dict, optimizer.sharded_state_dict = self.load_state_dict, self.sharded_state_dict
         optimizer.reports_changes = True
+        for part in optimizer.mcore_optimizer.chained_optimizers if self._name == "megatron_sgd" else ():
+            part.init_state_fn = part.init_state_fn or _add_momentum_buffers
+
+    def sharded_state_dict(self, *args: Any, is_loading: bool = False, metadata: Any = None, **kwargs: Any) -> Any:
+        """Checks before the tensors are read, since a misfit there is blamed on the parallelism."""
+        if is_loading and self._name == "megatron_sgd" and "distrib_optim_sharding_type" in (metadata or {}):
+            raise self._other_optimizer()
+        if is_loading and (path := getattr(self._trainer, "ckpt_path", None)):
+            folder = ckpt_to_weights_subdir(path, is_saving=False)
+            if dist_checkpointing.core.check_is_distributed_checkpoint(folder):
+                self._check_fits(list(_groups_in(dist_checkpointing.load_common_state_dict(folder).get("optimizer"))))
+        return self._describe_shards(*args, is_loading=is_loading, metadata=metadata, **kwargs)
+
+    def _other_optimizer(self) -> OptimConfigError:
+        return refusal("optim", self._name, f"the checkpoint holds the state of another optimizer; {START_AFRESH}")
 
     def load_state_dict(self, state_dict: Any) -> None:
         saved_groups = list(_groups_in(state_dict))
@@ -42,7 +64,7 @@ class ResumeGuard:
         check_version(self.saved)
         groups = self._optimizer.param_groups
         if saved_groups and groups and ("betas" in saved_groups[0]) != ("betas" in groups[0]):
-            raise refusal("optim", self._name, f"the checkpoint holds the state of another optimizer; {START_AFRESH}")
+            raise self._other_optimizer()
         saved, ours = ({_multipliers(group) for group in each} for each in (saved_groups, groups))
         saved_rates, rates = (sorted({rate for _, rate in each}) for each in (saved, ours))
         if saved and saved_rates != rates:
@@ -59,6 +81,15 @@ class ResumeGuard:
                 raise refusal("parameter groups", name, remedy)
 
 
+def _add_momentum_buffers(optimizer: Any, config: Any) -> None:
+    """A checkpoint is read into existing state. Megatron 0.15 makes none for SGD, and so cannot resume it."""
+    for group in optimizer.param_groups:
+        # torch's SGD keeps no buffer without momentum; TE's and Apex's do.
+        if group["momentum"] or not isinstance(optimizer, torch.optim.SGD):
+            for param in group["params"]:
+                optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
+
+
 def _groups_in(state: Any) -> Iterator[dict[str, Any]]:
     """Megatron nests the groups differently for each optimizer class and checkpoint format."""
     if isinstance(state, dict):
@@ -71,7 +102,7 @@ def _groups_in(state: Any) -> Iterator[dict[str, Any]]:
             yield from _groups_in(value)
 
 
-def _multipliers(group: dict[str, Any]) -> tuple[float, float]:
+def _multipliers(group: dict[str, Any]) -> tuple[Any, Any]:
     return group.get("pre_wd_mult", group.get("wd_mult")), group.get("pre_lr_mult", group.get("lr_mult"))
 
 

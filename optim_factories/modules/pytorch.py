@@ -25,7 +25,7 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
 
     def __init__(self, **arguments: Any) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
-        vars(self).update(arguments)
+        self.__dict__.update(arguments)
         report = Report()
         settings = resolve(self, report)
         if not report.problems:

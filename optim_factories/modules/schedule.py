@@ -25,7 +25,7 @@ class ScheduleModule(LRSchedulerModule):
         self._own_length = options["max_steps"]
         self._assigned_lengths: list[int | None] = []
         self._built: ScheduledLR | None = None
-        vars(self).update({key: value for key, value in options.items() if key != "max_steps"})
+        self.__dict__.update({key: value for key, value in options.items() if key != "max_steps"})
         report = Report()
         settings = resolve_schedule(self, report)
         report.raise_problems()

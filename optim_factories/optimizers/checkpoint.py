@@ -95,7 +95,7 @@ def carry_rates_and_log(saved_groups: Groups, groups: Groups) -> None:
     """Keep each group at its place in the schedule, under the configured peak, and log what changed."""
     pairs = []
     for saved, group in zip(saved_groups, groups, strict=True):
-        saved_peak = float(saved.get("peak_lr", saved.get("initial_lr", saved["lr"])))
+        saved_peak = float(next(saved[key] for key in ("peak_lr", "initial_lr", "lr") if key in saved))
         if saved_peak:
             group["lr"] = float(saved["lr"]) * (group["peak_lr"] / saved_peak)
         old, new = ({k: v for k, v in each.items() if k not in _NOT_SETTINGS} for each in (saved, group))

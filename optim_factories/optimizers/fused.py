@@ -63,7 +63,7 @@ def _same_dense_layout(weight: Tensor, grad: Tensor, state: Tensor) -> bool:
     return not grad.is_sparse and all(t.is_contiguous(memory_format=torch.channels_last) for t in (weight, grad, state))
 
 
-class Adam(_TorchKernels, torch.optim.Adam):  # type: ignore[misc]
+class Adam(_TorchKernels, torch.optim.Adam):
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
         super().__init__(params, {"amsgrad": False} | defaults | {"decoupled_weight_decay": defaults["decay"] != "L2"})
 
@@ -99,7 +99,7 @@ class Adam(_TorchKernels, torch.optim.Adam):  # type: ignore[misc]
             )
 
 
-class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(Adam, torch.optim.AdamW):
     pass
 
 
@@ -130,11 +130,11 @@ class OnHost(ManagedOptimizer):
         return _HostState(super()._import_state(param, saved))
 
 
-class CPUAdam(OnHost, AdamW):  # type: ignore[misc]
+class CPUAdam(OnHost, AdamW):
     pass
 
 
-class SGD(_TorchKernels, torch.optim.SGD):  # type: ignore[misc]
+class SGD(_TorchKernels, torch.optim.SGD):
     accepts_sparse = True
 
     def _has_fused_kernel(self, param: Tensor) -> bool:

@@ -57,7 +57,7 @@ def sum_over_shards(partial: Tensor, like: Tensor) -> Tensor:
     return partial
 
 
-def square_sums(tensors: Sequence[Tensor]) -> Tensor:
+def square_sums(tensors: list[Tensor]) -> Tensor:
     """The sum of squares of each local tensor, in at least fp32. The tensors share a device and dtype."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     large = [i for i, t in enumerate(tensors) if t.numel() >= _DOT_WORTHWHILE] if tensors[0].is_cpu else []

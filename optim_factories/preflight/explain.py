@@ -57,7 +57,7 @@ def explain(
     report.raise_problems()
     settings, curve, optimizer = found.settings, found.curve, found.settings.optimizer
     steps = found.steps if settings.schedule.interval == "step" else None
-    steps = steps or (curve and settings.schedule.options.get("max_steps"))
+    steps = steps or settings.schedule.options.get("max_steps")
     if curve is None or steps is None:
         report.warn(f"The run's length in {settings.schedule.interval}s is not known; give max_steps to see the rates.")
     key_steps = _key_steps(curve, steps) if curve and steps else {}

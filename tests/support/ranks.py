@@ -54,6 +54,6 @@ def on_ranks(function, ranks=2, join_group=True, timeout=240):
             process.kill()
             process.join()
         if codes != [0] * ranks:
-            errors = "\n".join(path.read_text() for path in Path(folder).glob("*.error"))
+            errors = "\n".join(path.read_text()[-2500:] for path in Path(folder).glob("*.error"))
             pytest.fail(f"exit codes {codes}\n{errors}", pytrace=False)
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(ranks)]

@@ -1,0 +1,48 @@
+"""The published rates, at the published steps."""
+
+import pytest
+import torch
+
+import optim_factories as of
+from optim_factories.factories.presets import PRESETS
+
+DEEPSEEK_STEP = 15_360 * 4096
+OLMO_STEP = 1024 * 4096
+PUBLISHED = {
+    of.pythia_160m_optim: {1430: 6e-4, 72_215: 3.3e-4, 143_000: 6e-5},
+    of.olmo2_7b_optim: {2000: 3e-4, round(5e12 / OLMO_STEP / 2) + 1000: 1.65e-4, round(5e12 / OLMO_STEP): 3e-5},
+    of.smollm2_135m_optim: {2000: 3e-3, 1_600_000: 3e-3, 1_800_000: 1.5e-3, 2_000_000: 0},
+    of.llama2_7b_optim: {2000: 3e-4, 251_000: 1.65e-4, 500_000: 3e-5},
+    of.deepseek_v3_optim: {2000: 2.2e-4}
+    | {
+        int(trillions * 1e12 / DEEPSEEK_STEP): rate
+        for trillions, rate in {9.99: 2.2e-4, 12.15: 1.21e-4, 14.3: 2.2e-5, 14.63: 2.2e-5, 14.64: 7.3e-6}.items()
+    },
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_published_rates(preset):
+    _, scheduler = of.build(preset(megatron=False), torch.nn.Linear(1, 1), 500_000)
+    for step, rate in PUBLISHED[preset].items():
+        assert scheduler.curve(step) == pytest.approx(rate, rel=1e-4)
+    warmup = min(PUBLISHED[preset])
+    assert scheduler.curve(warmup - 1) < scheduler.curve(warmup)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_published_settings_on_both_paths(preset):
+    megatron, pytorch = (of.explain(preset(megatron=flag), max_steps=10_000) for flag in (True, False))
+    assert (megatron.path, pytorch.path) == ("megatron", "pytorch")
+    assert megatron.curve == pytorch.curve
+    published = {
+        "betas": (0.9, 0.95),
+        "clip_grad": 1.0,
+        "eps": 1e-5 if preset is of.llama2_7b_optim else 1e-8,
+        "weight_decay": 0.01 if preset is of.smollm2_135m_optim else 0.1,
+        "no_decay": ["embeddings"] if preset is of.olmo2_7b_optim else ["biases", "norms"],
+    }
+    for explained in (megatron, pytorch):
+        assert {key: explained.settings[key] for key in published} == published
+        assert explained.decay == "decoupled"
+    assert "Source: " in preset.__doc__ and "Not in the source: " in preset.__doc__

@@ -1,0 +1,129 @@
+"""The PyTorch path on a real Lightning Trainer."""
+
+import itertools
+
+import fiddle as fdl
+import nemo_run as run
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.plugins import MixedPrecision
+from nemo.collections.llm.recipes.optim.adam import pytorch_adam_with_flat_lr as nemo_flat_adam
+from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
+from support.lightning import fit
+from support.nets import PYTORCH_OPTIMIZERS, assert_same
+
+import optim_factories as of
+
+
+@pytest.mark.parametrize(
+    ("trainer", "updates"),
+    [
+        ({"max_steps": 100}, 100),
+        ({"max_epochs": 3, "batches": 10}, 30),
+        ({"max_epochs": 3, "batches": 10, "accumulate_grad_batches": 4}, 9),
+        ({"max_epochs": 3, "batches": 10, "max_steps": 1000}, 30),
+        ({"max_epochs": 9, "batches": 10, "max_steps": 25}, 25),
+        ({"max_epochs": 2, "limit_train_batches": 7}, 14),
+        ({"max_epochs": 2, "batches": 20, "limit_train_batches": 0.5}, 20),
+        ({"max_epochs": 2, "batches": 12, "callbacks": [GradientAccumulationScheduler({0: 1, 1: 3})]}, 16),
+        ({"max_steps": 12, "batches": itertools.count()}, 12),
+        ({"max_epochs": 2, "batches": itertools.count(), "limit_train_batches": 6}, 12),
+    ],
+    ids=str,
+)
+def test_decay_spans_the_runs_updates(trainer, updates):
+    config = of.pytorch_sgd_with_cosine_annealing(warmup_steps=5, max_lr=0.1)
+    module = fit(config, **trainer)
+    assert module.rates == pytest.approx(of.learning_rates(config, updates))
+    assert module.logged_rates == pytest.approx(module.rates)
+
+
+@pytest.mark.parametrize("trainer", [{"max_epochs": -1}, {"max_epochs": 2, "batches": itertools.count()}], ids=str)
+def test_a_run_with_no_length_is_an_error(trainer):
+    with pytest.raises(of.OptimConfigError, match="needs a length"):
+        fit(of.adamw(lr_scheduler=of.linear()), **trainer)
+
+
+def test_the_schedules_own_length_wins():
+    config = of.sgd(lr_scheduler=of.linear(max_steps=1000))
+    assert fit(config, max_steps=100).rates == pytest.approx(of.learning_rates(config)[:100])
+
+
+def test_a_smoke_test_runs_on_the_warmup_with_one_warning(logged):
+    module = fit(of.pytorch_adam_with_cosine_annealing(max_lr=2001.0e-6), max_steps=12)
+    assert module.rates == pytest.approx([step * 1e-6 for step in range(1, 13)])
+    assert len(logged("does not end within the run")) == 1
+
+
+def test_a_flat_rate_is_logged():
+    assert fit(of.pytorch_adam_with_flat_lr(0.25), max_steps=2).logged_rates == [0.25, 0.25]
+
+
+def test_our_schedule_on_nemos_module_and_the_reverse():
+    theirs = nemo_flat_adam(lr=0.1)
+    theirs.lr_scheduler = of.wsd(warmup_steps=1, decay_steps=2)
+    assert fit(theirs, max_steps=5).rates == pytest.approx([0.05, 0.1, 0.1, 0.1, 0.05])
+    ours = of.adamw(lr_scheduler=run.Config(CosineAnnealingScheduler, max_steps=8, warmup_steps=2, constant_steps=0))
+    assert fit(ours, max_steps=8).rates == pytest.approx(of.learning_rates(ours, 8))
+
+
+def test_a_megatron_optimizer_is_refused_with_the_names_that_fit():
+    with pytest.raises(of.OptimConfigError, match="only under MegatronStrategy.*adamw"):
+        fit(of.distributed_fused_adam(), max_steps=1)
+
+
+def test_a_bad_override_is_caught_at_build():
+    config = of.adamw()
+    config.optimizer_fn.lr = -1
+    with pytest.raises(of.OptimConfigError, match="optimizer_fn.lr=-1"):
+        fdl.build(config)
+
+
+PRECISIONS = {
+    "bf16-mixed": lambda: {"precision": "bf16-mixed"},
+    "16-mixed": lambda: {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))},
+    "ScaledFP16": lambda: {"plugins": of.ScaledFP16(scaler=of.LossScaler(initial_loss_scale=1024))},
+    "ScaledFP16-true": lambda: {"plugins": of.ScaledFP16("16-true", of.LossScaler(initial_loss_scale=1024))},
+}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("factory", [of.sgd, of.adamw])
+@pytest.mark.parametrize("clipped_by", ["trainer", "optim"])
+def test_hooks_and_clipping_see_unscaled_gradients_while_fused(precision, factory, clipped_by):
+    clip = {clipped_by: 0.1}
+    # With this eps, Adam's step depends on the gradient's size too.
+    options = {"lr": 0.5, "master_weights": True} | ({"eps": 1.0} if factory is of.adamw else {})
+    config = factory(clip_grad=clip.get("optim"), **options)
+    mixed = fit(config, max_steps=3, gradient_clip_val=clip.get("trainer"), **PRECISIONS[precision]())
+    exact = fit(factory(**options), max_steps=3, gradient_clip_val=0.1)
+    assert mixed.trainer.optimizers[0].param_groups[0]["fused"]
+    assert min(exact.grad_norms) > 0.3
+    assert mixed.grad_norms == pytest.approx(exact.grad_norms, rel=0.03)
+    assert_same(mixed, exact, 2e-3)
+
+
+def test_the_schedule_counts_attempted_updates():
+    config = of.sgd(lr_scheduler=of.linear())
+    module = fit(config, max_steps=4, plugins=of.ScaledFP16(scaler=of.LossScaler(loss_scale=2.0**60)))
+    assert module.rates == pytest.approx(of.learning_rates(config, 4))
+    assert_same(module, type(module)())
+
+
+@pytest.mark.parametrize("name", PYTORCH_OPTIMIZERS)
+def test_resume_is_exact(name, tmp_path):
+    config = PYTORCH_OPTIMIZERS[name](master_weights=True, lr_scheduler=of.linear(warmup_steps=2, max_steps=8))
+    fit(config, max_steps=4, save=tmp_path / "a.ckpt", precision="bf16-true")
+    assert torch.load(tmp_path / "a.ckpt", weights_only=True)["optimizer_states"][0]["format_version"] == 1
+    resumed = fit(config, max_steps=8, resume=tmp_path / "a.ckpt", precision="bf16-true")
+    assert_same(resumed, fit(config, max_steps=8, precision="bf16-true"))
+
+
+@pytest.mark.parametrize("saved_with", [None, of.linear()], ids=["flat", "linear"])
+@pytest.mark.parametrize("resumed_with", [None, of.linear()], ids=["flat", "linear"])
+def test_a_changed_config_wins(saved_with, resumed_with, tmp_path, logged):
+    fit(of.adamw(lr=3e-4, lr_scheduler=saved_with), max_steps=4, save=tmp_path / "a.ckpt")
+    config = of.adamw(lr=3e-5, lr_scheduler=resumed_with)
+    assert fit(config, max_steps=8, resume=tmp_path / "a.ckpt").rates == pytest.approx(of.learning_rates(config, 8)[4:])
+    assert len(logged("lr 0.0003 -> 3e-05")) == 1

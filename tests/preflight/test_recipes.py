@@ -1,0 +1,104 @@
+"""validate, explain and the plugin on whole NeMo recipes."""
+
+from importlib import metadata
+
+import nemo_run as run
+import pytest
+from nemo.collections import llm
+from nemo.collections.llm.recipes.optim import adam as nemo_adam
+from nemo.collections.llm.recipes.precision.mixed_precision import fp16_mixed
+
+import optim_factories as of
+
+
+@pytest.fixture
+def recipe():
+    return llm.llama3_8b.pretrain_recipe()
+
+
+def test_nemos_own_recipe_is_understood(recipe):
+    theirs = of.explain(recipe)
+    recipe.optim = of.distributed_fused_adam_with_cosine_annealing(max_lr=3e-4)
+    ours = of.explain(recipe)
+    assert theirs.max_steps == ours.max_steps == recipe.trainer.max_steps
+    assert theirs.settings == ours.settings
+    assert (
+        dict(theirs.curve) == pytest.approx(dict(ours.curve)) or dict(theirs.curve).items() <= dict(ours.curve).items()
+    )
+    assert theirs.warnings == ours.warnings == []
+
+
+def test_nemos_pytorch_cosine_is_shown_with_its_trap():
+    explained = of.explain(nemo_adam.pytorch_adam_with_cosine_annealing(warmup_steps=5), max_steps=100)
+    assert (explained.optimizer, explained.decay) == ("adam", "L2")
+    assert dict(explained.curve)[11] == pytest.approx(1e-6)
+    assert "ends at its own max_steps=10" in explained.warnings[0]
+
+
+def test_every_problem_at_once(recipe):
+    recipe.optim = of.distributed_fused_adam_with_cosine_annealing(precision="16-mixed", constant_steps=10**7)
+    recipe.optim.config.adam_beta2 = 1.0
+    with pytest.raises(of.OptimConfigError) as caught:
+        of.validate(recipe)
+    fields = {problem.field for problem in caught.value.problems}
+    assert fields == {"precision", "config.adam_beta2", "lr_scheduler.constant_steps"}
+
+
+def test_a_loss_scale_that_the_plugin_would_overwrite(recipe):
+    recipe.trainer.plugins, recipe.optim = fp16_mixed(), of.distributed_fused_adam_with_cosine_annealing("16-mixed")
+    recipe.optim.config.hysteresis = 5
+    with pytest.raises(of.OptimConfigError, match="set trainer.plugins.fp16_hysteresis"):
+        of.validate(recipe)
+    recipe.trainer.plugins.fp16_hysteresis = 5
+    assert of.validate(recipe) == []
+
+
+def test_an_optimizer_that_does_not_fit_the_strategy(recipe):
+    recipe.optim = of.lion()
+    with pytest.raises(of.OptimConfigError, match="cannot run under MegatronStrategy.*distributed_fused_adam"):
+        of.validate(recipe)
+    recipe.optim, recipe.trainer.strategy = of.megatron_sgd(), "ddp"
+    with pytest.raises(of.OptimConfigError, match="only under MegatronStrategy"):
+        of.validate(recipe)
+
+
+def test_a_selected_schedule_that_drops_the_warmup(recipe):
+    recipe.optim.lr_scheduler = of.wsd()
+    assert "has no warm-up" in of.validate(recipe)[0]
+    recipe.optim.lr_scheduler.warmup_steps = 0
+    assert of.validate(recipe) == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias_lr_mult": 2, "param_rules": [of.param_rule("a", lr_mult=3)]},
+        {"param_rules": [of.param_rule("a", weight_decay=0.05)]},
+        {"bias_weight_decay": 0.05},
+    ],
+)
+def test_more_than_megatron_can_group_is_refused(options):
+    with pytest.raises(of.OptimConfigError, match="Megatron"):
+        of.distributed_fused_adam(**options)
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("megatron-core", "0.16.1"), ("nemo_toolkit", "3.0.0"), ("numpy", "2.1")]
+)
+def test_versions_known_not_to_work(recipe, monkeypatch, tmp_path, name, version):
+    info = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert metadata.version(name) == version
+    with pytest.raises(of.OptimConfigError, match=f"installed {name}='{version}'"):
+        of.validate(recipe)
+
+
+def test_the_plugin_stops_a_submission(recipe):
+    with run.Experiment("check") as experiment:
+        experiment.add(recipe, executor=run.LocalExecutor(), plugins=[of.CheckPlugin()])
+        recipe.optim.config.lr = -3e-4
+        with pytest.raises(of.OptimConfigError, match="config.lr=-0.0003"):
+            experiment.add(recipe, executor=run.LocalExecutor(), plugins=[of.CheckPlugin()])
+        assert len(experiment.jobs) == 1

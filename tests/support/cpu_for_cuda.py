@@ -1,0 +1,38 @@
+"""Sends Megatron's CUDA calls to the CPU. Its logic is real; its fused kernels and NCCL are not exercised."""
+
+import contextlib
+
+import torch
+
+
+def _to_cpu(value):
+    return "cpu" if isinstance(value, (str, torch.device)) and str(value).startswith("cuda") else value
+
+
+def on_cpu(function):
+    def redirected(*args, pin_memory=False, **kwargs):
+        return function(*map(_to_cpu, args), **{key: _to_cpu(value) for key, value in kwargs.items()})
+
+    return redirected
+
+
+def redirect_cuda():
+    """For the rest of the process, so call it only in a forked rank."""
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+    from nemo.lightning.io import pl as nemo_checkpoints
+
+    for name in ("tensor", "zeros", "ones", "empty", "empty_like", "arange", "full"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+    real_type = torch.Tensor.type
+
+    def cuda_type(self, *args, **kwargs):  # Megatron compares with 'torch.cuda.FloatTensor'
+        result = real_type(self, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    torch.Tensor.type, torch.Tensor.to = cuda_type, on_cpu(torch.Tensor.to)
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    torch.cuda.current_device = lambda: "cpu"
+    nemo_checkpoints._fix_tensors_device = lambda checkpoint: checkpoint
+    torch.cuda.synchronize = torch.cuda.Stream = lambda *args, **kwargs: None
+    torch.cuda.stream = CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
+    torch.cuda.get_rng_state, torch.cuda.set_rng_state = torch.get_rng_state, lambda state: None
