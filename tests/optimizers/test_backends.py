@@ -37,11 +37,10 @@ def check_against_torch(backend, name, options, dtype):
         drive(model, *built, steps=range(start, start + 4))
         saved = [through_file(part.state_dict()) for part in built]
     final = [built[0].state[param].get("master_param", param.detach()) for param in model]
+    # TE reads bf16 gradients, so clipping rounds them.
+    tolerance = 5e-4 if (backend, dtype) == ("te", torch.bfloat16) and name != "sgd" else 2e-6
     torch.testing.assert_close(
-        final,
-        weights(driven(configured("torch"), tensors(*SHAPES), 12)),
-        rtol=0,
-        atol=2e-4 if dtype == torch.bfloat16 else 2e-6,
+        final, weights(driven(configured("torch"), tensors(*SHAPES), 12)), rtol=0, atol=tolerance
     )
 
 

@@ -85,7 +85,7 @@ def _use_transformer_engine():
     vars(megatron_optimizer.distrib_optimizer).update(Adam=FusedAdam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True)
 
 
-def _fit(config, steps, save, resume, start, precision, stages):
+def _fit(config, steps, save, resume, start, precision, stages, peft):
     redirect_cuda()
     _use_transformer_engine()
     result = types.SimpleNamespace(losses=[], logged_rates=[], groups=[], log=[], error=None)
@@ -107,6 +107,9 @@ def _fit(config, steps, save, resume, start, precision, stages):
         **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
     )
     trainer.callbacks.append(recorder)
+    if peft:
+        model.model_transform = fdl.build(peft)
+        trainer.callbacks.append(model.model_transform)
     try:
         fdl.build(config).connect(model)
         trainer.fit(model, Data(start), ckpt_path=resume)
@@ -117,6 +120,8 @@ def _fit(config, steps, save, resume, start, precision, stages):
     return result
 
 
-def fit(config, steps=6, *, save=None, resume=None, start=0, precision="bf16-mixed", ranks=1, stages=1):
-    results = on_ranks(lambda _: _fit(config, steps, save, resume, start, precision, stages), ranks, join_group=False)
+def fit(config, steps=6, *, save=None, resume=None, start=0, precision="bf16-mixed", ranks=1, stages=1, peft=None):
+    results = on_ranks(
+        lambda _: _fit(config, steps, save, resume, start, precision, stages, peft), ranks, join_group=False
+    )
     return results if ranks > 1 else results[0]

@@ -1,0 +1,26 @@
+import runpy
+
+import pytest
+from support.programs import ROOT
+from typer.testing import CliRunner
+
+from optim_factories.cli import app
+
+PRINTS = {
+    "plain_loop.py": "loss 0.00",
+    "lightning_trainer.py": "the last of 50 updates had lr 0.002",
+    "parameter_groups.py": "layers.0.*, no_decay",
+    "phases_in_tokens.py": "95,000 1e-05 phase 2: hold",
+    "fp16_loss_scaling.py": "loss 0.00 at scale",
+    "resume_with_a_new_rate.py": "update 50 uses lr 1.5e-05",
+}
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_script(script, capsys):
+    runpy.run_path(str(ROOT / "examples" / script))
+    assert PRINTS[script] in " ".join(capsys.readouterr().out.split())
+
+
+def test_config_file():
+    assert "wsd over 200 steps" in CliRunner().invoke(app, ["explain", str(ROOT / "examples/config.yaml")]).stdout

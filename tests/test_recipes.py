@@ -1,0 +1,62 @@
+"""The scripts in recipes/. Those that need GPUs are configured, checked and written out, but not run."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.megatron import fit
+from support.programs import ROOT, command, metrics
+
+RECIPES = ROOT / "recipes"
+
+
+def run_script(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(str(RECIPES / name))["main"]()
+
+
+def test_every_recipe_has_the_check_plugin():
+    scripts = list(RECIPES.glob("*.py"))
+    assert len(scripts) == 4 and all("plugins=[of.CheckPlugin()]" in script.read_text() for script in scripts)
+
+
+def test_pretraining_writes_a_multi_node_script(monkeypatch, capsys):
+    arguments = ("--account", "lab", "--container", "/images/nemo.sqsh", "--results", "/scratch/llama", "--dryrun")
+    run_script("llama3_8b_pretrain.py", monkeypatch, *arguments)
+    output = capsys.readouterr().out
+    assert "wsd over 100,000 steps" in output
+    for flag in ("--nodes=4", "--gpus-per-node=8", "--exclusive"):
+        assert f"#SBATCH {flag}" in output
+
+
+def test_lora_is_configured(monkeypatch, capsys):
+    run_script("llama3_8b_lora.py", monkeypatch, "--gpus", "2", "--dryrun")
+    assert "cosine_annealing over 1,000 steps" in capsys.readouterr().out
+
+
+def test_loras_optimizer_trains_real_adapters_at_two_rates():
+    task = runpy.run_path(str(RECIPES / "llama3_8b_lora.py"))["recipe"]("runs", 1)
+    run = fit(task.optim, 2, peft=task.peft)
+    assert run.error is None
+    torch.testing.assert_close(run.groups[0], [(1e-4 / 51, 0.1), (4e-4 / 51, 0.1)])
+
+
+@pytest.mark.slow
+def test_hugging_face_fine_tuning(tmp_path):
+    result = command(sys.executable, RECIPES / "hf_finetune.py", "--fallback", "--steps", 10, cwd=tmp_path)
+    losses = metrics(tmp_path / "runs/hf_finetune", "train_loss")
+    assert len(losses) == 10 and max(losses) < 6  # an untrained GPT-2 starts near 10.8
+    assert result.output.count("falling back to the same maths") == 1
+    assert (tmp_path / "runs/hf_finetune/model/tokenizer.json").exists()
+
+
+@pytest.mark.slow
+def test_sweep(tmp_path):
+    experiments = Path(os.environ["NEMORUN_HOME"], "experiments/lr_sweep")
+    result = command(sys.executable, RECIPES / "lr_sweep.py", "--rates", 1e-6, 1e-3, "--steps", 10, cwd=tmp_path)
+    assert re.findall(r"^lr=(\S+) val_loss", result.stdout, re.MULTILINE) == ["0.001", "1e-06"]
+    assert len(list(experiments.iterdir())) == 1

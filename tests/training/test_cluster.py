@@ -1,0 +1,80 @@
+"""What is sent to Slurm, read from the generated script and archive."""
+
+import os
+import shlex
+import subprocess
+import tarfile
+from pathlib import Path
+
+import fiddle as fdl
+import nemo_run as run
+import pytest
+
+import optim_factories as of
+from optim_factories.training.launch import prepare
+
+HOSTILE = "a b; touch made $(touch made) `touch made` 'q\""
+
+
+def sbatch_script(executor, name, **options):
+    task, executor = prepare(run.Partial(of.train, **{"out_dir": "/results/a"} | options), executor, name)
+    with run.Experiment(name, executor=executor) as experiment:
+        experiment.add(task, name=name)
+        experiment.dryrun(delete_exp_dir=False)
+    (script,) = Path(os.environ["NEMORUN_HOME"], "experiments", name).rglob("*sbatch.sh")
+    return script.read_text()
+
+
+def test_multi_node_gpu_and_container_flags():
+    container = {"container_image": "/images/my nemo.sqsh", "container_mounts": ["/my data:/results"]}
+    script = sbatch_script(of.slurm("lab", "gpu", nodes=2, gpus_per_node=8, time="2-00:00:00", **container), "flags")
+    for flag in ("account=lab", "partition=gpu", "nodes=2", "gpus-per-node=8", "time=2-00:00:00", "ntasks-per-node=1"):
+        assert f"#SBATCH --{flag}\n" in script
+    words = shlex.split(next(line for line in script.splitlines() if "torchrun" in line))
+    following = dict(zip(words, words[1:], strict=False))
+    assert following["--container-image"] == "/images/my nemo.sqsh"
+    assert following["--container-mounts"].startswith("/my data:/results,")
+    assert (following["--nnodes"], following["--nproc-per-node"]) == ("2", "8")
+
+
+def test_text_stays_text(tmp_path):
+    script = sbatch_script(of.slurm("lab", env_vars={"NOTE": HOSTILE}), "text", out_dir=f"/results/{HOSTILE}")
+    (line,) = [line for line in script.splitlines() if "touch made" in line]
+    shell = subprocess.run(["bash", "-c", f'{line}; printf %s "$NOTE"'], cwd=tmp_path, capture_output=True, text=True)
+    assert shell.stdout == HOSTILE and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"account": HOSTILE},
+        {"partition": "a\n#SBATCH --nodes=99"},
+        {"time": "1h"},
+        {"host": "-oProxyCommand=x", "user": "me", "job_dir": "/jobs"},
+        {"job_dir": "/my jobs", "host": "login", "user": "me"},
+        {"job_dir": "/jobs"},
+        {"container_mounts": ["/a,b:/c"], "container_image": "x"},
+        {"env_vars": {"A;B": "1"}},
+        {"include": ["no/such/folder"]},
+    ],
+    ids=str,
+)
+def test_what_cannot_stay_text_is_refused(options):
+    with pytest.raises(of.OptimConfigError) as caught:
+        fdl.build(of.slurm(**{"account": "lab"} | options))
+    assert caught.value.field == next(iter(options))
+
+
+def test_results_that_would_vanish_with_the_container_are_refused():
+    with pytest.raises(of.OptimConfigError, match="add it to container_mounts"):
+        sbatch_script(of.slurm("lab", container_image="x"), "vanish")
+
+
+def test_the_package_is_shipped_from_outside_a_git_repository(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my conditions.py").touch()
+    packager = fdl.build(of.slurm("lab", include=["my conditions.py"])).packager
+    with tarfile.open(packager.package(tmp_path, str(tmp_path), "job")) as archive:
+        names = archive.getnames()
+    assert {"optim_factories/targets/modules.py", "my conditions.py"} <= set(names)
+    assert not [name for name in names if "__pycache__" in name]

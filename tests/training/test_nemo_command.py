@@ -1,0 +1,103 @@
+"""The real `nemo` command, one process per test."""
+
+import os
+import shutil
+import sys
+
+import pytest
+from support.environments import environment_without_the_package
+from support.programs import ROOT, command, metrics
+
+import optim_factories as of
+
+SCHEDULE = "optim.lr_scheduler=cosine_annealing(warmup_steps=2)"
+JOB = ("optim", "train", "optim=adamw(lr=3e-3)", SCHEDULE, "max_steps=12", "batch_size=4", "seq_length=16", "-y")
+LLAMA = ("nemo", "llm", "pretrain", "--factory", "llama3_8b")
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    out_dir = tmp_path_factory.mktemp("expected")
+    optim = of.adamw(lr=3e-3, lr_scheduler=of.cosine_annealing(warmup_steps=2))
+    of.train(optim, 12, out_dir=str(out_dir), batch_size=4, seq_length=16)
+    return pytest.approx(metrics(out_dir, "train_loss"), abs=1e-4)
+
+
+def test_directly_with_a_progress_bar(expected, tmp_path):
+    result = command("nemo", *JOB, cwd=tmp_path)
+    (out_dir,) = (tmp_path / "runs").iterdir()
+    assert metrics(out_dir, "train_loss") == expected
+    assert "12/12" in result.output and "val_loss" in result.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_on_the_local_executor(ranks, expected, tmp_path):
+    out_dir = "a b $(touch made)"
+    executor = ("run.executor=local", f"run.executor.ntasks_per_node={ranks}", "run.plugins=check_optim")
+    assert f"{ranks} rank(s)" in command("nemo", *JOB, f"out_dir={out_dir}", *executor, cwd=tmp_path).output
+    assert metrics(tmp_path / out_dir, "train_loss") == expected
+    assert os.listdir(tmp_path) == [out_dir]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_worker_gives_its_error_and_a_failing_exit(ranks, tmp_path):
+    arguments = ("optim.param_rules=[param_rule(pattern=nope)]", f"run.executor=local(ntasks_per_node={ranks})")
+    output = command("nemo", *JOB, *arguments, cwd=tmp_path, succeeds=False).output
+    assert "'nope': it matches no parameter" in output.partition("ended FAILED")[2]
+
+
+@pytest.mark.slow
+def test_a_megatron_factory_is_pointed_to_nemo_llm(tmp_path):
+    output = command(
+        "nemo", "optim", "train", "optim=distributed_fused_adam", "-y", cwd=tmp_path, succeeds=False
+    ).output
+    assert "nemo llm pretrain" in output and not os.listdir(tmp_path)
+
+
+def test_nemo_llm_selects_by_name():
+    optim = (
+        "optim=distributed_fused_adam_with_cosine_annealing(max_lr=2e-4)",
+        "optim.lr_scheduler=wsd(warmup_steps=7)",
+    )
+    output = " ".join(command(*LLAMA, *optim, "optim.config.weight_decay=0.05", "--dryrun").output.split())
+    for part in ("megatron_optimizer_module", "lr=0.0002", "weight_decay=0.05", "wsd(", "warmup_steps=7"):
+        assert part in output
+
+
+@pytest.mark.slow
+def test_nemo_llm_shows_the_cause():
+    result = command(
+        *LLAMA, "optim=distributed_fused_adam_with_cosine_annealing(max_lr=-1)", "--dryrun", succeeds=False
+    )
+    assert "max_lr=-1.0: use a finite number above 0" in result.stderr
+
+
+@pytest.mark.slow
+def test_nemo_llm_checks_an_override_at_submission():
+    arguments = ("optim.config.lr=-1", "run.executor=local", "run.plugins=check_optim", "-y")
+    assert "config.lr=-1.0: use a finite number above 0" in command(*LLAMA, *arguments, succeeds=False).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, expected, tmp_path):
+    copy, elsewhere = tmp_path / "source", tmp_path / "elsewhere"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs"))
+    if source == "wheel":
+        command(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, copy)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+            command("git", *step, cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+    programs = environment_without_the_package(tmp_path / "environment")
+    command(programs / "python", "-m", "pip", "install", "--no-deps", "--no-build-isolation", requirement)
+    shutil.rmtree(copy)
+    elsewhere.mkdir()
+
+    assert list(programs.parent.glob("lib/*/site-packages/optim_factories/py.typed"))
+    assert "lion" in command(programs / "optim-factories", "list", cwd=elsewhere).stdout
+    command(programs / "nemo", *JOB, "out_dir=out", cwd=elsewhere)
+    assert metrics(elsewhere / "out", "train_loss") == expected
