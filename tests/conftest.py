@@ -35,3 +35,11 @@ def logged(caplog):
     return lambda text="": [
         r.getMessage() for r in caplog.records if r.name == "optim_factories" and text in r.getMessage()
     ]
+
+
+@pytest.fixture(autouse=True)
+def _readable_stdin(monkeypatch):
+    """NeMo-Run forwards stdin to its shell commands, and pytest's raises when read."""
+    with open(os.devnull) as empty:
+        monkeypatch.setattr(sys, "stdin", empty)
+        yield

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import nemo_run as run
-from nemo_run.config import get_nemorun_home
+from nemo_run.config import RUNDIR_SPECIAL_NAME, get_nemorun_home
 
 from optim_factories.settings.errors import Report
 
-_PLAIN = re.compile(r"(?!-)[\w@+=:,./-]*")
-_NOT_PLAIN = "NeMo-Run writes it into a shell command unquoted; use only letters, digits and _ @ + = : , . / -"
+_PLAIN = re.compile(r"(?![-#])[\w@+=:,./#-]*")
+_NOT_PLAIN = "NeMo-Run writes it into a shell command unquoted; use only letters, digits and _ @ + = : , . / # -"
 _SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE")
 
 
@@ -56,7 +56,7 @@ def check_executor(executor: Any, report: Report) -> None:
         check_plain("NEMORUN_HOME", get_nemorun_home(), report)
     if not is_slurm:
         return
-    for name in ("account", "partition", "qos", "mem", "gres", "job_name_prefix"):
+    for name in ("account", "partition", "qos", "mem", "gres", "job_name_prefix", "container_image"):
         check_plain(name, getattr(executor, name), report)
     if not _SLURM_TIME.fullmatch(str(executor.time)):
         report.error("time", executor.time, "use Slurm's form, such as 04:00:00 or 2-00:00:00")
@@ -70,7 +70,8 @@ def check_executor(executor: Any, report: Report) -> None:
     if "/nemo_run" in base and executor.container_image is None:
         report.error("job_dir", base, "NeMo-Run rewrites '/nemo_run' throughout the script; use another folder")
     for mount in executor.container_mounts:
-        if re.search(r"[,\n]", mount):
+        check_plain("container_mounts", mount.removeprefix(RUNDIR_SPECIAL_NAME), report)
+        if "," in mount:
             report.error("container_mounts", mount, "give one source:target per item, with no comma in either")
     for name, value in executor.env_vars.items():
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):

@@ -108,6 +108,8 @@ def _fit(config, steps, save, resume, start, precision, stages, peft):
     )
     trainer.callbacks.append(recorder)
     if peft:
+        llm.peft.utils.HAVE_TE = False
+        llm.peft.lora.te = types.SimpleNamespace(Linear=None)  # LoRA compares each layer's class with it
         model.model_transform = fdl.build(peft)
         trainer.callbacks.append(model.model_transform)
     try:

@@ -1,5 +1,6 @@
 """What is sent to Slurm, read from the generated script and archive."""
 
+import itertools
 import os
 import shlex
 import subprocess
@@ -26,14 +27,14 @@ def sbatch_script(executor, name, **options):
 
 
 def test_multi_node_gpu_and_container_flags():
-    container = {"container_image": "/images/my nemo.sqsh", "container_mounts": ["/my data:/results"]}
+    container = {"container_image": "registry#lab/nemo:25.07", "container_mounts": ["/data:/results"]}
     script = sbatch_script(of.slurm("lab", "gpu", nodes=2, gpus_per_node=8, time="2-00:00:00", **container), "flags")
     for flag in ("account=lab", "partition=gpu", "nodes=2", "gpus-per-node=8", "time=2-00:00:00", "ntasks-per-node=1"):
         assert f"#SBATCH --{flag}\n" in script
     words = shlex.split(next(line for line in script.splitlines() if "torchrun" in line))
-    following = dict(zip(words, words[1:], strict=False))
-    assert following["--container-image"] == "/images/my nemo.sqsh"
-    assert following["--container-mounts"].startswith("/my data:/results,")
+    following = dict(itertools.pairwise(words))
+    assert following["--container-image"] == "registry#lab/nemo:25.07"
+    assert following["--container-mounts"].startswith("/data:/results,")
     assert (following["--nnodes"], following["--nproc-per-node"]) == ("2", "8")
 
 
@@ -54,6 +55,8 @@ def test_text_stays_text(tmp_path):
         {"job_dir": "/my jobs", "host": "login", "user": "me"},
         {"job_dir": "/jobs"},
         {"container_mounts": ["/a,b:/c"], "container_image": "x"},
+        {"container_mounts": ["/my data:/c"], "container_image": "x"},
+        {"container_image": "/images/$(touch made).sqsh"},
         {"env_vars": {"A;B": "1"}},
         {"include": ["no/such/folder"]},
     ],
