@@ -167,9 +167,8 @@ def profiled(maker: Maker, shapes: list[tuple[int, ...]], device: str) -> tuple[
 
 def report(title: str, shapes: list[tuple[int, ...]], chosen: list[Race], device: str, rounds: int) -> None:
     sizes = [torch.Size(shape).numel() for shape in shapes]
-    print(
-        f"\n{title}: {sum(sizes) / 1e6:.1f}M parameters, {len(sizes)} tensors, the largest {4 * max(sizes) / 2**20:.2f} MiB\n"
-    )
+    largest = f"the largest {4 * max(sizes) / 2**20:.2f} MiB"
+    print(f"\n{title}: {sum(sizes) / 1e6:.1f}M parameters, {len(sizes)} tensors, {largest}\n")
     print(
         "| step | ours, ms | fastest peer | ms | speed-up | target | first step, s | temporaries, MiB |\n"
         + "|---" * 8

@@ -1,5 +1,6 @@
 """Adam, AdamW and SGD on torch's fused kernels, wherever those give the right answer."""
 
+import operator
 from collections import defaultdict
 from typing import Any
 
@@ -67,6 +68,9 @@ class Adam(_TorchKernels, torch.optim.Adam):
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
         super().__init__(params, {"amsgrad": False} | defaults | {"decoupled_weight_decay": defaults["decay"] != "L2"})
 
+    def _forget_derived(self) -> None:
+        self._counters: dict[int, tuple[Tensor, list[Tensor]]] = {}
+
     def _new_step(self, param: Tensor) -> Tensor:
         on_device = self.defaults["capturable"] or any(group["fused"] for group in self.param_groups)
         return torch.zeros((), dtype=torch.float32, device=self.working_device(param) if on_device else "cpu")
@@ -82,21 +86,34 @@ class Adam(_TorchKernels, torch.optim.Adam):
                 state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
         weights, grads = locals_of(weights), locals_of(grads)
         firsts, seconds = (locals_of([state[key] for state in states]) for key in ("exp_avg", "exp_avg_sq"))
-        steps = [state["step"] for state in states]
         for fusable, chosen in indices_by(list(map(_same_dense_layout, weights, grads, firsts))).items():
-            adam(
-                pick(weights, chosen),
-                pick(grads, chosen),
-                pick(firsts, chosen),
-                pick(seconds, chosen),
-                [local(states[index]["max_exp_avg_sq"]) for index in chosen] if group["amsgrad"] else [],
-                pick(steps, chosen),
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                has_complex=weights[0].is_complex(),
-                **{key: group[key] for key in ("eps", "amsgrad", "capturable", "decoupled_weight_decay")},
-                **self._kernel_options(group, fusable, pick(grads, chosen), scale),
-            )
+            lists = [pick(column, chosen) for column in (weights, grads, firsts, seconds)]
+            lists.append([local(states[index]["max_exp_avg_sq"]) for index in chosen] if group["amsgrad"] else [])
+            options = self._kernel_options(group, fusable, lists[1], scale)
+            options |= {"beta1": group["betas"][0], "beta2": group["betas"][1]}
+            options |= {key: group[key] for key in ("eps", "amsgrad")}
+            if options.pop("fused", False):
+                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                kernel(*lists, self._count_step(pick(states, chosen)), **options)
+            else:
+                options |= {key: group[key] for key in ("capturable", "decoupled_weight_decay")}
+                adam(
+                    *lists, [states[index]["step"] for index in chosen], has_complex=weights[0].is_complex(), **options
+                )
+
+    def _count_step(self, states: list[State]) -> list[Tensor]:
+        """The counters are views of one tensor: for small parameters, an addition each costs as much as the update."""
+        steps = [state["step"] for state in states]
+        stacked, views = self._counters.get(id(states[0]), (None, []))
+        if stacked is None or len(views) != len(steps) or not all(map(operator.is_, views, steps)):
+            stacked = torch.stack(steps)
+            views = list(stacked)
+            for state, view in zip(states, views, strict=True):
+                self._counters.pop(id(state), None)
+                state["step"] = view
+            self._counters[id(states[0])] = stacked, views
+        stacked.add_(1)
+        return views
 
 
 class AdamW(Adam, torch.optim.AdamW):

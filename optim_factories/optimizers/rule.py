@@ -1,19 +1,36 @@
 """The base of the rules that torch has no kernel for: chooses how to run them, and keeps their state."""
 
 import operator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optim_factories.optimizers.base import Group, ManagedOptimizer, State, indices_by, pick
-from optim_factories.optimizers.batches import Batch, ListBatch, Stack
+from optim_factories.optimizers.batches import Batch, ListBatch, StackBatch
 from optim_factories.optimizers.compiled import PIECE
 from optim_factories.optimizers.shards import layout_of
+from optim_factories.optimizers.stack import Stack
 
 COMPILE_FROM = 8_000_000
 """Parameters from which compiling, about 15 s the first time on a machine, repays itself in a few thousand steps."""
 _LARGEST_STACKED = 1 << 15
+_LARGEST_BUNDLED = 1 << 22
+_BUNDLE = 8
+
+
+class _Plan(NamedTuple):
+    """How one group's parameters are updated, for as long as the same ones have gradients."""
+
+    params: list[Tensor]
+    use_compiler: bool
+    bundles: list[list[tuple[Stack, list[int]]]]
+    """The stacks of each call, with the positions of their parameters."""
+
+    def is_current(self, params: list[Tensor], states: list[State]) -> bool:
+        same_params = len(params) == len(self.params) and all(map(operator.is_, params, self.params))
+        stacks = (each for bundle in self.bundles for each in bundle)
+        return same_params and all(stack.is_current(pick(states, indices)) for stack, indices in stacks)
 
 
 class RuleOptimizer(ManagedOptimizer):
@@ -26,7 +43,7 @@ class RuleOptimizer(ManagedOptimizer):
         raise NotImplementedError
 
     def _forget_derived(self) -> None:
-        self._plans: dict[int, tuple[list[Tensor], list[tuple[Stack, list[int]]]]] = {}
+        self._plans: dict[int, _Plan] = {}
         self._scratch: dict[Any, Tensor] = {}
 
     def _uses_foreach(self, param: Tensor) -> bool:
@@ -50,40 +67,43 @@ class RuleOptimizer(ManagedOptimizer):
             super()._update_group(group, params, grads, scale)
             return
         factor = 1.0 if scale is None else scale.item()
-        for stack, indices in self._stacks(group, params):
-            stack.begin(pick(grads, indices))
-            self._update(stack, group, factor)
-            stack.end()
+        plan = self._plan(group, params)
+        for bundle in plan.bundles:
+            stacks, stack_grads = [stack for stack, _ in bundle], [pick(grads, indices) for _, indices in bundle]
+            batch = StackBatch(stacks, stack_grads, plan.use_compiler)
+            self._update(batch, group, factor)
+            batch.end()
 
-    def _stacks(self, group: Group, params: list[Tensor]) -> list[tuple[Stack, list[int]]]:
-        planned, stacks = self._plans.get(id(group), ([], []))
-        same_params = len(planned) == len(params) and all(map(operator.is_, planned, params))
-        if same_params and all(stack.is_current(self.state) for stack, _ in stacks):
-            return stacks
+    def _plan(self, group: Group, params: list[Tensor]) -> _Plan:
+        states, plan = [self.state[param] for param in params], self._plans.get(id(group))
+        if plan is not None and plan.is_current(params, states):
+            return plan
+        plan = self._plans[id(group)] = _Plan(list(params), self._uses_compiler(params[0]), [])
         # Global shapes, so that every rank forms the same stacks and their collectives line up.
         keys = [(p.shape, p.dtype, p.device, layout_of(p), int(self.state[p].get("step", 0))) for p in params]
-        use_compiler = self._uses_compiler(params[0])
-        stacks = []
         for alike in indices_by(keys).values():
-            first = params[alike[0]]
-            rows = PIECE // max(first.numel(), 1) if first.numel() <= _LARGEST_STACKED else 1
-            for start in range(0, len(alike), rows):
-                indices = alike[start : start + rows]
-                members = [params[index] for index in indices]
-                stack = Stack(
-                    members,
-                    [self.state[param] for param in members],
-                    keys=self.state_keys,
-                    dtype=self.working_dtype(first),
-                    keeps_master=self.keeps_master(first),
-                    keeps_norms=self.keeps_norms,
-                    elementwise=self.elementwise,
-                    use_compiler=use_compiler,
-                    scratch=self._scratch,
-                )
-                stacks.append((stack, indices))
-        self._plans[id(group)] = (list(params), stacks)
-        return stacks
+            size = params[alike[0]].numel()
+            rows = PIECE // max(size, 1) if size <= _LARGEST_STACKED else 1
+            chunks = (alike[start : start + rows] for start in range(0, len(alike), rows))
+            stacks = [(self._new_stack(pick(params, chunk), pick(states, chunk)), chunk) for chunk in chunks]
+            # Rules with norms read each tensor twice, and are faster while it is still in cache.
+            bundles = plan.use_compiler and self.elementwise and rows == 1 and size <= _LARGEST_BUNDLED
+            while bundles and len(stacks) >= _BUNDLE:
+                plan.bundles.append([stacks.pop() for _ in range(_BUNDLE)])
+            plan.bundles.extend([stack] for stack in stacks)
+        return plan
+
+    def _new_stack(self, params: list[Tensor], states: list[State]) -> Stack:
+        return Stack(
+            params,
+            states,
+            keys=self.state_keys,
+            dtype=self.working_dtype(params[0]),
+            keeps_master=self.keeps_master(params[0]),
+            keeps_norms=self.keeps_norms,
+            elementwise=self.elementwise,
+            scratch=self._scratch,
+        )
 
     def _apply(
         self, group: Group, weights: list[Tensor], grads: list[Tensor], states: list[State], scale: Tensor | None
@@ -98,5 +118,3 @@ class RuleOptimizer(ManagedOptimizer):
         for chosen in indices_by([int(state["step"]) for state in states]).values():
             batch = ListBatch(pick(weights, chosen), pick(grads, chosen), pick(states, chosen), self.state_keys)
             self._update(batch, group, 1.0 if scale is None else scale.item())
-            if self.keeps_norms:
-                torch._foreach_copy_([states[index]["grad_norm"] for index in chosen], batch.norms.unbind())

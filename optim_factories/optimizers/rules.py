@@ -82,8 +82,8 @@ class NovoGrad(RuleOptimizer):
         (beta1, beta2), (l2, decoupled) = group["betas"], _split_decay(group)
         norms = batch.grad_norms() * scale
         if batch.step > 1 or group["init_zero"]:
-            norms = (batch.norms.square() * beta2 + norms.square() * (1 - beta2)).sqrt()
-        batch.norms.copy_(norms)
+            norms = (batch.kept_norms().square() * beta2 + norms.square() * (1 - beta2)).sqrt()
+        batch.keep_norms(norms)
         inverse = (norms * math.sqrt(_unbias(group, beta2, batch.step)) + group["eps"]).reciprocal()
         inside, outside = (inverse, 1.0) if group["reg_inside_moment"] else (1.0, inverse)
         mix = 1 - beta1 if group["grad_averaging"] else 1.0

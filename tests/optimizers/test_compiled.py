@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 import optim_factories as of
 
-SHAPES = [(300, 200), (40_000,), *[(64, 64)] * 12, (5,)]
+SHAPES = [(300, 200), *[(40_000,)] * 9, *[(64, 64)] * 12, (5,)]
 RULES = [("fused_adam", {"eps_inside_sqrt": True}), ("lamb", {}), ("novograd", {}), ("lion", {}), ("adan", {})]
 
 
@@ -35,6 +35,7 @@ def test_matches_reference_and_never_recompiles(name, options):
         assert wrong.float().mean() <= (1e-3 if name == "lion" else 0)  # rounding can flip a sign at 0
 
     many_shapes = [(200 + size, 190) for size in range(20)] + [(60 + size, 64) for size in range(5)] * 11
+    many_shapes += [(210, 200), (300, 310)] * 8
     driven(config, tensors(*many_shapes), 5)
     assert graphs() == compiled
 

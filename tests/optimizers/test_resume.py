@@ -98,3 +98,21 @@ def test_a_later_format_is_refused(part):
     saved[part]["format_version"] = 99
     with pytest.raises(of.OptimConfigError, match="upgrade optim-factories"):
         resumed(of.adamw(), model, saved)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "adan", "fused_adam"])
+@pytest.mark.parametrize("key", ["exp_avg_sq", "step"])
+def test_state_that_the_user_replaces_is_the_state_in_use(name, key):
+    def run(reset):
+        model = Net()
+        optimizer, _ = of.build(PYTORCH_OPTIMIZERS[name](), model)
+        train(model, optimizer)
+        for state in optimizer.state.values():
+            state[key] = reset(state[key])
+        train(model, optimizer)
+        return model
+
+    replaced = run(torch.zeros_like)
+    assert not torch.equal(replaced.head.weight, run(lambda value: value).head.weight)
+    if key != "step":
+        assert_same(replaced, run(torch.Tensor.zero_))
