@@ -65,7 +65,9 @@ def plan_curve(settings: ScheduleSettings, peak: float, run_steps: int | None, r
     facts = {"name": settings.name, "warmup_steps": warmup} | plan.facts
     if settings.name in _WITH_FLOOR:
         facts["min_lr"] = floor
-    return Curve(rate, peak, facts, ({warmup: "warm-up ends"} if warmup else {}) | plan.key_steps)
+    if warmup:
+        plan.key_steps[warmup] = ", ".join(filter(None, ("warm-up ends", plan.key_steps.get(warmup))))
+    return Curve(rate, peak, facts, plan.key_steps)
 
 
 def _share_of(length: int, ratio: float) -> int:
