@@ -73,6 +73,11 @@ class _Vendor(LibraryOptimizer):
 class ApexAdam(_Vendor):
     class_name = "FusedAdam"
 
+    def _launch(self, options: Group, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
+        # Apex zips the parameters with this list even without master weights, and so skips any beyond its end.
+        self.kernel().param_groups_master = [{"params": [None] * len(weights)}]
+        super()._launch(options, weights, grads, states)
+
 
 class DeepSpeedAdam(OnHost, _Vendor):
     class_name = "DeepSpeedCPUAdam"

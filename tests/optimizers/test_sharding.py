@@ -6,7 +6,7 @@ from support.nets import PYTORCH_OPTIMIZERS, Net, train, weights
 from support.ranks import on_ranks
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
 import optim_factories as of
@@ -85,3 +85,32 @@ def test_master_weights_and_a_rank_with_an_empty_shard():
 
     results = on_ranks(lambda rank: {name: stepped(name, shard=True) for name in CASES}, timeout=60)
     torch.testing.assert_close(results[1], {name: stepped(name, shard=False) for name in CASES}, rtol=0, atol=1e-5)
+
+
+def test_library_backends_under_fsdp2_match_or_refuse(transformer_engine, apex):
+    def outcome(name, backend, rank):
+        model = sharded(Net())
+        try:
+            optimizer, _ = of.build(configured(name, backend=backend), model)
+        except of.OptimConfigError as error:
+            return str(error)
+        return gathered(train(model, optimizer, rank=rank, ranks=2))
+
+    cases = [("adamw", "te"), ("sgd", "te"), ("adamw", "apex"), ("lamb", "apex"), ("novograd", "apex")]
+    *trained, lamb, novograd = on_ranks(lambda rank: [outcome(*case, rank) for case in cases])[1]
+    for (name, _), actual in zip(cases, trained, strict=False):
+        model = Net()
+        torch.testing.assert_close(actual, weights(train(model, of.build(configured(name), model)[0])))
+    assert "norms over one shard" in lamb and lamb == novograd
+
+
+def test_fsdp1_is_refused_where_it_would_change_the_update():
+    def refusals(_):
+        model = FullyShardedDataParallel(Net(), use_orig_params=True, device_id=torch.device("cpu"))
+        of.build(of.adamw(no_decay="biases"), model)
+        for config in (of.adamw(), of.lamb(no_decay="biases"), of.adamw(no_decay="biases", clip_grad=1.0)):
+            with pytest.raises(of.OptimConfigError, match="FSDP1 flattens"):
+                of.build(config, model)
+        return True
+
+    assert on_ranks(refusals) == [True, True]

@@ -72,7 +72,7 @@ def _apex_class(rule, state_keys, group_defaults, constructor_options):
     class StandIn(torch.optim.Optimizer):
         def __init__(self, params, lr, **options):
             assert options.keys() <= constructor_options
-            self.options = options
+            self.options, self.param_groups_master = options, [{"params": [None] * len(params)}]
             super().__init__(params, {"lr": lr, "weight_decay": 0.0} | group_defaults)
 
         def step(self):
@@ -82,7 +82,9 @@ def _apex_class(rule, state_keys, group_defaults, constructor_options):
             options |= dict(zip(("beta1", "beta2"), options.pop("betas", ()), strict=False))
             norm = torch.cat([param.grad.flatten() for param in group["params"]]).norm()
             divisor = max(1, norm / options.pop("max_grad_norm", 1.0)) if rule is references.lamb else 1
-            for index, param in enumerate(group["params"]):
+            # Apex's Adam stops at the end of its list of masters.
+            count = len(self.param_groups_master[0]["params"]) if rule is references.adam else None
+            for index, param in enumerate(group["params"][:count]):
                 assert param.dtype == torch.float32
                 state = {ours: self.state[param][theirs] for ours, theirs in state_keys.items()}
                 if rule is references.novograd:
