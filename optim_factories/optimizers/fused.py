@@ -87,19 +87,17 @@ class Adam(_TorchKernels, torch.optim.Adam):
         weights, grads = locals_of(weights), locals_of(grads)
         firsts, seconds = (locals_of([state[key] for state in states]) for key in ("exp_avg", "exp_avg_sq"))
         for fusable, chosen in indices_by(list(map(_same_dense_layout, weights, grads, firsts))).items():
-            lists = [pick(column, chosen) for column in (weights, grads, firsts, seconds)]
-            lists.append([local(states[index]["max_exp_avg_sq"]) for index in chosen] if group["amsgrad"] else [])
+            own = pick(states, chosen)
+            maxima = [local(state["max_exp_avg_sq"]) for state in own] if group["amsgrad"] else []
+            lists = (pick(weights, chosen), pick(grads, chosen), pick(firsts, chosen), pick(seconds, chosen), maxima)
             options = self._kernel_options(group, fusable, lists[1], scale)
-            options |= {"beta1": group["betas"][0], "beta2": group["betas"][1]}
-            options |= {key: group[key] for key in ("eps", "amsgrad")}
+            options.update(beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"], amsgrad=group["amsgrad"])
             if options.pop("fused", False):
                 kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-                kernel(*lists, self._count_step(pick(states, chosen)), **options)
+                kernel(*lists, self._count_step(own), **options)
             else:
                 options |= {key: group[key] for key in ("capturable", "decoupled_weight_decay")}
-                adam(
-                    *lists, [states[index]["step"] for index in chosen], has_complex=weights[0].is_complex(), **options
-                )
+                adam(*lists, [state["step"] for state in own], has_complex=weights[0].is_complex(), **options)
 
     def _count_step(self, states: list[State]) -> list[Tensor]:
         """The counters are views of one tensor: for small parameters, an addition each costs as much as the update."""

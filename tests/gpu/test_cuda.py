@@ -32,7 +32,8 @@ def test_matches_the_cpu(name, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("backend", "name"), [("te", "adamw"), ("te", "sgd"), *(("apex", name) for name in ("adamw", "sgd", "lamb", "novograd"))]
+    ("backend", "name"),
+    [("te", "adamw"), ("te", "sgd"), *(("apex", name) for name in ("adamw", "sgd", "lamb", "novograd"))],
 )
 def test_real_backend(backend, name, dtype):
     pytest.importorskip({"te": "transformer_engine.pytorch", "apex": "amp_C"}[backend])
