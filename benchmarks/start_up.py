@@ -1,5 +1,6 @@
 """Times the command against `import nemo_run`, and checks that explaining and grouping scale: `make bench`."""
 
+import gc
 import logging
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ def medians(*contenders: Callable[[], object]) -> list[float]:
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(ROUNDS + 1):
         for contender, own in zip(contenders, times, strict=True):
+            gc.collect()  # or one contender pays for the garbage of another
             start = time.perf_counter()
             contender()
             own.append(time.perf_counter() - start)
