@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,9 @@ def _parse(text: str, suffix: str) -> Any:
         return toml.loads(text)
     if suffix == ".json":
         return json.loads(text)
+    if pasted := re.search(r"^[^#\n'\"]*\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise ValueError(f"line {line} has a no-break space, which YAML takes for a letter; type a plain space")
     # YAML 1.2, where 1e-4 is a number and 01:00:00 is not.
     depth = 0
     for count, event in enumerate(YAML(typ="safe", pure=True).parse(text)):

@@ -66,6 +66,6 @@ class Report:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known names, or all of them when none is near."""
-    names = sorted(known)
+    names, name = sorted(known), name.lower()
     near = difflib.get_close_matches(name, names, n=3) or [each for each in names if name and name in each][:3]
     return f"did you mean {' or '.join(near)}?" if near else f"choose from {', '.join(names)}"

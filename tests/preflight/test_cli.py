@@ -153,6 +153,8 @@ ALIAS_BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n
         (YAML.replace("2e3", "2.5"), "whole number"),
         (YAML.replace("  optimizer_fn", "\toptimizer_fn"), "line 3"),
         (YAML + "max_steps: 5\n", "duplicate key"),
+        (YAML.replace("lr: ", "lr:\xa0"), "line 4 has a no-break space"),
+        (YAML.replace("cosine_annealing", "WSD"), "did you mean wsd?"),
         ("", "no settings"),
         ("optim: " + "[" * 50_000, "nested"),
         ("optim: &a [*a]", "nested"),
