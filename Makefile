@@ -25,7 +25,7 @@ $(VENV)/.dev: $(VENV)/.installed requirements/test.txt requirements/test-no-deps
 	touch $@
 
 demo: install
-	$(BIN)/nemo optim train "optim=adamw(lr=3e-3)" "optim.lr_scheduler=cosine_annealing(warmup_steps=20)" -y
+	$(BIN)/nemo optim train "optim=adamw(lr=3e-3,clip_grad=1)" "optim.lr_scheduler=cosine_annealing(warmup_steps=20)" -y
 
 lint: dev
 	$(BIN)/ruff check .

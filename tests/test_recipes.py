@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.megatron import fit
+from support.megatron import as_recipe, fit
 from support.programs import ROOT, command, metrics
+
+import optim_factories as of
 
 RECIPES = ROOT / "recipes"
 
@@ -38,11 +40,17 @@ def test_lora_is_configured(monkeypatch, capsys):
     assert "cosine_annealing over 1,000 steps" in capsys.readouterr().out
 
 
-def test_loras_optimizer_trains_real_adapters_at_two_rates():
+def test_loras_optimizer_trains_and_resumes_real_adapters(tmp_path):
     task = runpy.run_path(str(RECIPES / "llama3_8b_lora.py"))["recipe"]("runs", 1)
-    run = fit(task.optim, 2, peft=task.peft)
-    assert run.error is None
-    torch.testing.assert_close(run.groups[0], [(1e-4 / 51, 0.1), (4e-4 / 51, 0.1)])
+    fit(of.distributed_fused_adam(), 1, save=tmp_path / "base")
+    lora = {"peft": task.peft, "base": tmp_path / "base"}
+    whole = as_recipe(task.optim, 8, tmp_path / "whole", **lora)
+    torch.testing.assert_close(whole.groups[0], [(1e-4 / 51, 0.1), (4e-4 / 51, 0.1)], rtol=1e-9, atol=0)
+
+    as_recipe(task.optim, 4, tmp_path / "interrupted", **lora)
+    resumed = as_recipe(task.optim, 8, tmp_path / "interrupted", start=4, **lora)
+    assert (resumed.error, resumed.groups) == (None, whole.groups[4:])
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ _UNREMARKABLE = {"lr_mult": 1.0, "bias_lr_mult": 1.0}
 
 def render(explanation: "Explanation") -> str:
     e = explanation
-    schedule = dict(e.schedule)
+    schedule = {key: value for key, value in e.schedule.items() if key != "phases"}  # the key steps show those
     parts = [
         f"{e.optimizer} ({e.path} path, backend {e.backend}); {_DECAY[e.decay]}",
         _pairs({key: value for key, value in e.settings.items() if key != "backend" and _is_remarkable(key, value)}),

@@ -1,5 +1,6 @@
 """The `nemo_run.cli` entry point: importing it registers every factory and `nemo optim train`."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Optional
 
@@ -36,7 +37,7 @@ class TrainContext(RunContext):
             if self.dryrun or self._should_continue(self.skip_confirmation):
                 launch(task, executor, name=self.name, plugins=self.plugins, detach=self.detach, dryrun=self.dryrun)
         except (OptimConfigError, JobFailed, FloatingPointError) as error:
-            raise RunContextError(str(error).partition("\n\n<Fiddle context")[0]) from error
+            raise RunContextError(re.split(r"\s+<?Fiddle context", str(error))[0]) from error
 
     def parse_fn(self, fn: Callable, args: list[str], **default_kwargs: Any) -> run.Partial:
         return self._task

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from nemo.collections.llm.recipes.optim.adam import distributed_fused_adam_with_cosine_annealing as nemo_factory
-from support.megatron import fit
+from support.megatron import as_recipe, fit
 from support.programs import python
 
 import optim_factories as of
@@ -82,6 +82,15 @@ def test_interrupted_equals_uninterrupted(config, layout, tmp_path):
     ):
         assert_same_run(resumed, whole, start=4)
         assert not [line for line in resumed.log if "differs" in line]
+
+
+def test_a_recipe_saves_and_resumes_by_itself(tmp_path):
+    config = adam(param_rules=[of.param_rule(SECOND_LAYER, 0.5)])
+    as_recipe(config, 4, tmp_path / "interrupted")
+    resumed = as_recipe(config, 8, tmp_path / "interrupted", start=4)
+    assert_same_run(resumed, as_recipe(config, 8, tmp_path / "whole"), start=4)
+    contexts = list(tmp_path.rglob("io.json"))
+    assert contexts and not [path for path in contexts if "optim_factories" in path.read_text()]
 
 
 def test_nemos_checkpoint_resumes_under_our_factory(tmp_path):

@@ -32,6 +32,7 @@ def redirect_cuda():
     torch.Tensor.type, torch.Tensor.to = cuda_type, on_cpu(torch.Tensor.to)
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.get_device_capability = lambda *args: (9, 0)
     nemo_checkpoints._fix_tensors_device = lambda checkpoint: checkpoint
     torch.cuda.synchronize = torch.cuda.Stream = lambda *args, **kwargs: None
     torch.cuda.stream = CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()

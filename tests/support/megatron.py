@@ -13,6 +13,7 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
 from nemo.lightning.io.pl import TrainerContext
+from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 from nemo.lightning.pytorch.plugins import MegatronDataSampler
 
 import optim_factories as of
@@ -44,7 +45,7 @@ class Data(pl.LightningDataModule):
     def __init__(self, start):
         super().__init__()
         self.data_sampler = MegatronDataSampler(LENGTH, 2, 4, init_consumed_samples=4 * start)
-        self.init_global_step = start
+        self.init_global_step, self.seq_length, self.global_batch_size, self.micro_batch_size = start, LENGTH, 4, 2
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(Sequences())
@@ -66,13 +67,13 @@ class Recorder(pl.Callback):
         self.result.groups.append(sorted((group["lr"], group["weight_decay"]) for group in optimizer.param_groups))
 
 
-def _gpt(layers):
+def _gpt():
     sizes = {"hidden_size": 16, "ffn_hidden_size": 32, "num_attention_heads": 2, "seq_length": LENGTH}
     plain = dict.fromkeys((*_UNFUSED, "bias_activation_fusion"), False) | {
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
-    config = llm.GPTConfig(num_layers=layers, use_cpu_initialization=True, **sizes, **plain)
+    config = llm.GPTConfig(num_layers=2, use_cpu_initialization=True, **sizes, **plain)
     return llm.GPTModel(config, tokenizer=NullTokenizer(63))
 
 
@@ -85,45 +86,65 @@ def _use_transformer_engine():
     vars(megatron_optimizer.distrib_optimizer).update(Adam=FusedAdam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True)
 
 
-def _fit(config, steps, save, resume, start, precision, stages, peft):
+def _trainer(steps, stages, **options):
+    pipeline = {"pipeline_model_parallel_size": stages, "pipeline_dtype": torch.bfloat16} if stages > 1 else {}
+    return nl.Trainer(
+        accelerator="cpu",
+        devices=int(os.environ["WORLD_SIZE"]),
+        max_steps=steps,
+        limit_val_batches=0,
+        use_distributed_sampler=False,
+        plugins=nl.MegatronMixedPrecision("bf16-mixed"),
+        strategy=nl.MegatronStrategy(ckpt_async_save=False, process_group_backend="gloo", **pipeline),
+        **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        | options,
+    )
+
+
+def _recorded(run, save=None):
+    """Calls run(model, recorder), and returns what happened."""
     redirect_cuda()
     _use_transformer_engine()
+    nl.nemo_logger.lcp = types.SimpleNamespace(LocalCheckpointCallback=())  # from a package that needs CUDA
+    llm.peft.utils.HAVE_TE = False
+    llm.peft.lora.te = types.SimpleNamespace(Linear=None)  # LoRA compares each layer's class with it
     result = types.SimpleNamespace(losses=[], logged_rates=[], groups=[], log=[], error=None)
     handler = logging.Handler()
     handler.emit = lambda record: result.log.append(record.getMessage())
     logging.getLogger("optim_factories").addHandler(handler)
     torch.manual_seed(0)
-    model, recorder = _gpt(2), Recorder(result, save)
-    ranks = int(os.environ["WORLD_SIZE"])
-    pipeline = {"pipeline_model_parallel_size": stages, "pipeline_dtype": torch.bfloat16} if stages > 1 else {}
-    trainer = nl.Trainer(
-        accelerator="cpu",
-        devices=ranks,
-        max_steps=steps,
-        limit_val_batches=0,
-        use_distributed_sampler=False,
-        plugins=nl.MegatronMixedPrecision(precision),
-        strategy=nl.MegatronStrategy(ckpt_async_save=False, process_group_backend="gloo", **pipeline),
-        **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
-    )
-    trainer.callbacks.append(recorder)
-    if peft:
-        llm.peft.utils.HAVE_TE = False
-        llm.peft.lora.te = types.SimpleNamespace(Linear=None)  # LoRA compares each layer's class with it
-        model.model_transform = fdl.build(peft)
-        trainer.callbacks.append(model.model_transform)
+    model = _gpt()
     try:
-        fdl.build(config).connect(model)
-        trainer.fit(model, Data(start), ckpt_path=resume)
+        run(model, Recorder(result, save))
     except of.OptimConfigError as error:
         result.error = str(error)
-        return result
     result.weights = {name: param.detach().float() for name, param in model.named_parameters()}
     return result
 
 
-def fit(config, steps=6, *, save=None, resume=None, start=0, precision="bf16-mixed", ranks=1, stages=1, peft=None):
-    results = on_ranks(
-        lambda _: _fit(config, steps, save, resume, start, precision, stages, peft), ranks, join_group=False
-    )
+def fit(config, steps=6, *, save=None, resume=None, start=0, ranks=1, stages=1):
+    def run(model, recorder):
+        trainer = _trainer(steps, stages)
+        trainer.callbacks.append(recorder)
+        fdl.build(config).connect(model)
+        trainer.fit(model, Data(start), ckpt_path=resume)
+
+    results = on_ranks(lambda _: _recorded(run, save), ranks, join_group=False)
     return results if ranks > 1 else results[0]
+
+
+def as_recipe(config, steps, folder, *, start=0, peft=None, base=None):
+    """Through `llm.train`, with NeMo's own checkpointing, resuming and overlap callback."""
+
+    def run(model, recorder):
+        trainer = _trainer(steps, 1, callbacks=[MegatronCommOverlapCallback(tp_comm_overlap=False)])
+        trainer.callbacks.append(recorder)
+        saving = nl.ModelCheckpoint(
+            save_last=True, every_n_train_steps=4, save_optim_on_train_end=True, always_save_context=True
+        )
+        log = nl.NeMoLogger(log_dir=str(folder), ckpt=saving, use_datetime_version=False)
+        restore = base and nl.RestoreConfig(path=str(base))
+        resume = nl.AutoResume(restore_config=restore, resume_if_exists=True, resume_ignore_no_checkpoint=True)
+        llm.train(model, Data(start), trainer, log, resume, fdl.build(config), model_transform=peft and fdl.build(peft))
+
+    return on_ranks(lambda _: _recorded(run), 1, join_group=False)[0]

@@ -56,6 +56,12 @@ def test_a_megatron_factory_is_pointed_to_nemo_llm(tmp_path):
     assert "nemo llm pretrain" in output and not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
+def test_missing_te_is_one_clear_error(tmp_path):
+    result = command("nemo", "optim", "train", "optim=te_adam_with_flat_lr", "-y", cwd=tmp_path, succeeds=False)
+    assert "pass fallback=True" in result.output and "Fiddle" not in result.output
+
+
 def test_nemo_llm_selects_by_name():
     optim = (
         "optim=distributed_fused_adam_with_cosine_annealing(max_lr=2e-4)",

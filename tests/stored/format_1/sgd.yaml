@@ -1,0 +1,19 @@
+optim:
+  _target_: optim_factories.targets.modules.pytorch_optimizer_module
+  optimizer_fn:
+    _target_: optim_factories.targets.optimizers.sgd
+    _partial_: true
+    lr: 0.01
+    momentum: 0.9
+    weight_decay: 0.1
+    nesterov: false
+    master_weights: false
+    foreach: null
+    backend: torch
+  lr_scheduler:
+    _target_: optim_factories.targets.schedules.multistep
+    milestones:
+    - 5
+  param_rules:
+  - pattern: '1'
+    lr_mult: 2.0
