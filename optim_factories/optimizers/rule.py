@@ -12,8 +12,8 @@ from optim_factories.optimizers.compiled import PIECE
 from optim_factories.optimizers.shards import layout_of
 from optim_factories.optimizers.stack import Stack
 
-COMPILE_FROM = 8_000_000
-"""Parameters from which compiling, about 15 s the first time on a machine, repays itself in a few thousand steps."""
+COMPILE_FROM = 4_000_000
+"""Parameters. From here compiling saves 1 to 10 ms a step, which repays its 15 s or so within an ordinary run."""
 _LARGEST_STACKED = 1 << 15
 _LARGEST_BUNDLED = 1 << 22
 _BUNDLE = 8
