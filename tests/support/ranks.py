@@ -20,7 +20,9 @@ def free_port():
 
 
 def _rank(function, rank, ranks, port, folder, join_group):
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    # OpenMP's threads do not survive a fork. Without the variable, Lightning would raise the count again.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0}
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "TORCHELASTIC_RUN_ID": "t"}
     os.environ.update({name: str(value) for name, value in (place | address).items()})
@@ -36,7 +38,7 @@ def _rank(function, rank, ranks, port, folder, join_group):
     os._exit(0)
 
 
-def on_ranks(function, ranks=2, join_group=True, timeout=240):
+def on_ranks(function, ranks=2, join_group=True, timeout=120):
     """Each rank's `function(rank)`. A rank that raises or hangs fails the test."""
     with tempfile.TemporaryDirectory() as folder:
         context, port = multiprocessing.get_context("fork"), free_port()
