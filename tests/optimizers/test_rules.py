@@ -204,6 +204,18 @@ class TestEveryOptimizer:
         config = PYTORCH_OPTIMIZERS[name](lr=1e-2, weight_decay=0.1)
         assert_same(driven(config, model), driven(config, tensors(*SHAPES)), 1e-3 if name == "muon" else 1e-6)
 
+    @pytest.mark.parametrize("gradients_too", [False, True])
+    def test_channels_last(self, name, gradients_too):
+        shapes, config = [(4, 3, 2, 2)] * 3 + [(5, 3, 2, 2)], PYTORCH_OPTIMIZERS[name](lr=1e-2, weight_decay=0.1)
+        model = tensors(*shapes).to(memory_format=torch.channels_last)
+        optimizer, _ = of.build(config, model)
+        for step in range(5):
+            for param, grad in zip(model, gradients_at(model, step), strict=True):
+                param.grad = grad.to(memory_format=torch.channels_last) if gradients_too else grad
+            optimizer.step()
+        assert not model[0].is_contiguous()
+        assert_same(model, driven(config, tensors(*shapes)), 1e-6)
+
     def test_sparse_gradients_work_or_are_refused(self, name):
         models = [Net(), Net()]
         models[0].embed.sparse = True
