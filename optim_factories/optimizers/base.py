@@ -1,7 +1,7 @@
 """What every optimizer here shares: closures, clipping, master weights and safe loading."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -45,6 +45,10 @@ class ManagedOptimizer(Optimizer):
         """Drop whatever a subclass caches about the state."""
 
     def add_param_group(self, param_group: Group) -> None:
+        if self.param_groups and "param_names" in self.param_groups[0]:
+            # torch wants names in all groups or none, and callbacks that unfreeze layers give none.
+            param_group["params"] = params = as_sized(param_group["params"])
+            param_group.setdefault("param_names", ["added later"] * len(params))
         Optimizer.add_param_group(self, param_group)
         group = self.param_groups[-1]
         group.setdefault("peak_lr", group["lr"])
@@ -188,6 +192,10 @@ class ManagedOptimizer(Optimizer):
 
     def _new_step(self, param: Tensor) -> Tensor:
         return torch.zeros((), dtype=torch.float32, device="cpu")
+
+
+def as_sized(params: Any) -> Any:
+    return [params] if isinstance(params, Tensor) else params if isinstance(params, Sized) else list(params)
 
 
 def is_flattened(param: Tensor) -> bool:

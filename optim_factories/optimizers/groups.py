@@ -95,6 +95,8 @@ def names_of(entries: list[Entry], trainable: bool) -> list[str]:
 
 def group_parameters(model: nn.Module, settings: Settings, report: Report) -> list[dict[str, Any]]:
     """Parameter groups as torch's optimizers take them, with `param_names` and a `label`."""
+    if not isinstance(model, nn.Module):
+        raise refusal("model", type(model).__name__, "pass the module itself: groups are formed by its names")
     groups, optimizer = settings.groups, settings.optimizer
     everything = list_parameters(model)
     entries = [entry for entry in everything if entry.param.requires_grad]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factories.optimizers.base import Group, ManagedOptimizer, State, scale_in_place
+from optim_factories.optimizers.base import Group, ManagedOptimizer, State, as_sized, scale_in_place
 from optim_factories.optimizers.fused import WideAdam
 from optim_factories.optimizers.shards import local, shard_like, whole
 from optim_factories.settings.errors import OptimConfigError, refusal
@@ -120,7 +120,7 @@ class Muon(_WholeTensors):
         if "use_muon" in param_group:
             super().add_param_group(param_group)
             return
-        params = [param_group["params"]] if isinstance(param_group["params"], Tensor) else list(param_group["params"])
+        params = as_sized(param_group["params"])
         for use_muon in (True, False):
             if chosen := [param for param in params if (param.ndim == 2) == use_muon]:
                 super().add_param_group(param_group | {"params": chosen, "use_muon": use_muon})

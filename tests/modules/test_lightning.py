@@ -6,7 +6,7 @@ import fiddle as fdl
 import nemo_run as run
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
 from nemo.collections.llm.recipes.optim.adam import pytorch_adam_with_flat_lr as nemo_flat_adam
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
@@ -78,6 +78,23 @@ def test_a_bad_override_is_caught_at_build():
     config.optimizer_fn.lr = -1
     with pytest.raises(of.OptimConfigError, match="optimizer_fn.lr=-1"):
         fdl.build(config)
+
+
+class UnfreezeTheHead(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net.head)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net.head, optimizer, lr=1e-4, initial_denom_lr=1)
+
+
+@pytest.mark.parametrize("name", PYTORCH_OPTIMIZERS)
+def test_a_group_added_in_mid_run_is_trained_and_scheduled(name):
+    config = PYTORCH_OPTIMIZERS[name](lr_scheduler=of.linear(max_steps=8))
+    module = fit(config, batches=2, max_epochs=2, callbacks=[UnfreezeTheHead()])
+    assert module.trainer.optimizers[0].param_groups[-1]["lr"] == pytest.approx(0.5e-4)
+    assert not torch.equal(module.net.head.weight, type(module)().net.head.weight)
 
 
 PRECISIONS = {

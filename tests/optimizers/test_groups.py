@@ -116,3 +116,8 @@ def test_patterns_work_under_compile_and_lightning():
 def test_a_frozen_model_is_refused():
     with pytest.raises(of.OptimConfigError, match="no trainable parameters"):
         of.build(of.adamw(), Net().requires_grad_(False))
+
+
+def test_parameters_in_place_of_the_model_are_refused():
+    with pytest.raises(of.OptimConfigError, match="pass the module itself"):
+        of.build(of.adamw(), Net().parameters())

@@ -19,7 +19,9 @@ class Module(pl.LightningModule):
     def on_before_optimizer_step(self, optimizer):
         self.rates.append(optimizer.param_groups[0]["lr"])
         self.logged_rates.append(float(self.trainer.callback_metrics.get("lr", "nan")))
-        self.grad_norms.append(float(torch.nn.utils.get_total_norm([p.grad.float() for p in self.parameters()])))
+        self.grad_norms.append(
+            float(torch.nn.utils.get_total_norm([p.grad.float() for p in self.parameters() if p.grad is not None]))
+        )
 
 
 def fit(config, batches=1000, save=None, resume=None, **options):
