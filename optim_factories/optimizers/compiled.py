@@ -86,5 +86,4 @@ def _compiled(kernel: Kernel, names: tuple[str, ...], variant: tuple[Any, ...]) 
 
     # Dynamo's recompile limit is per code object, so each kernel and variant gets its own.
     code = fused.__code__.replace(co_name=f"{kernel.__name__}_{_compiled.cache_info().currsize}")
-    function = types.FunctionType(code, globals(), closure=fused.__closure__)
-    return torch.compile(function, dynamic=True, fullgraph=True)
+    return torch.compile(types.FunctionType(code, globals(), closure=fused.__closure__), dynamic=True)

@@ -58,6 +58,13 @@ def test_compiles_by_default_only_where_it_repays():
     assert "torch.compile" in kernel((4000, 4000))
 
 
+def test_reaching_dynamos_limit_does_not_stop_the_run():
+    # No other test compiles for float64, so this variant is not in the cache.
+    with torch._dynamo.config.patch(recompile_limit=0):
+        models = [driven(of.lion(compile=flag), tensors((300, 200), dtype=torch.float64)) for flag in (True, False)]
+    assert_same(*models)
+
+
 def test_without_a_compiler_it_runs_eagerly_and_says_so(tmp_path):
     script = """
 import optim_factories as of
