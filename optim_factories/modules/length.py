@@ -15,8 +15,8 @@ def trainer_of(model: Any) -> Any:
 
 def count_ticks(trainer: Any, interval: str, frequency: int, may_load_data: bool) -> int | None:
     """With the defaults, the run's optimizer updates. None if the run has no known end."""
-    max_steps, max_epochs = getattr(trainer, "max_steps", -1), getattr(trainer, "max_epochs", None) or -1
-    by_epochs = max_epochs != -1
+    max_steps = getattr(trainer, "max_steps", -1)
+    by_epochs = getattr(trainer, "max_epochs", None) not in (None, -1)
     if not by_epochs and max_steps < 0:
         return None
     batches = math.inf
@@ -27,7 +27,7 @@ def count_ticks(trainer: Any, interval: str, frequency: int, may_load_data: bool
         batches = trainer.num_training_batches
     if batches in (0, math.inf):
         if interval == "epoch":
-            return max(1, max_epochs // frequency) if by_epochs and max_steps < 0 else None
+            return max(1, trainer.max_epochs // frequency) if by_epochs and max_steps < 0 else None
         return max(1, max_steps // frequency) if max_steps > 0 else None
     return max(1, _count_over_epochs(trainer, int(batches), interval, frequency))
 

@@ -45,6 +45,10 @@ def test_a_run_with_no_length_is_an_error(trainer):
         fit(of.adamw(lr_scheduler=of.linear()), **trainer)
 
 
+def test_zero_epochs_is_a_length():
+    assert fit(of.adamw(lr_scheduler=of.linear()), max_epochs=0).rates == []
+
+
 def test_the_schedules_own_length_wins():
     config = of.sgd(lr_scheduler=of.linear(max_steps=1000))
     assert fit(config, max_steps=100).rates == pytest.approx(of.learning_rates(config)[:100])
