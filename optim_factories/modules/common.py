@@ -3,9 +3,22 @@
 import warnings
 from typing import Any
 
+from optim_factories.schedules.plan import check_floor
+from optim_factories.settings.errors import Report
 from optim_factories.settings.log import log_resume_changes
+from optim_factories.settings.resolve import Settings, resolve
 
 _POSITION = ("optimizer", "last_epoch", "_step_count", "_last_lr")
+
+
+def checked_settings(module: Any) -> Settings:
+    """Raises the problems that need no trainer or model. Warnings wait until the optimizer is set up."""
+    report = Report()
+    settings = resolve(module, report)
+    if not report.problems:
+        check_floor(settings.schedule, settings.optimizer.lr, report)
+    report.raise_problems()
+    return settings
 
 
 def unscaled_rate(optimizer: Any) -> float:

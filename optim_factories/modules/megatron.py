@@ -8,12 +8,11 @@ from nemo.lightning._strategy_lib import setup_megatron_optimizer
 from nemo.lightning.megatron_parallel import MegatronParallel
 from nemo.lightning.pytorch.optim import MegatronOptimizerModule
 
-from optim_factories.modules.common import RateKeeper
+from optim_factories.modules.common import RateKeeper, checked_settings
 from optim_factories.modules.length import trainer_of
 from optim_factories.modules.megatron_groups import group_for_megatron
 from optim_factories.modules.megatron_resume import ResumeGuard
 from optim_factories.optimizers.checkpoint import FORMAT_VERSION
-from optim_factories.schedules.plan import check_floor
 from optim_factories.settings.catalogue import WRONG_PATH
 from optim_factories.settings.errors import Report, refusal
 from optim_factories.settings.fields import check_fields
@@ -35,12 +34,8 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
 
     def _record(self) -> None:
         """Check the config, and note it as it is before the precision plugin overwrites it."""
-        report = Report()
-        settings = resolve(self, report)
-        if not report.problems:
-            check_floor(settings.schedule, settings.optimizer.lr, report)
-        report.raise_problems()
-        for name, value in check_fields(vars(self.config), "", report).items():
+        settings = checked_settings(self)
+        for name, value in check_fields(vars(self.config), "", Report()).items():
             if isinstance(getattr(self.config, name), str) and not isinstance(value, str):  # "1e-4" from YAML
                 setattr(self.config, name, value)
         self._asked = settings.optimizer.options

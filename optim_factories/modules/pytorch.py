@@ -7,12 +7,12 @@ from nemo.lightning import MegatronStrategy
 from nemo.lightning.megatron_parallel import MegatronParallel
 from nemo.lightning.pytorch.optim import PytorchOptimizerModule
 
-from optim_factories.modules.common import RateKeeper
+from optim_factories.modules.common import RateKeeper, checked_settings
 from optim_factories.modules.length import trainer_of
 from optim_factories.optimizers.assemble import assemble_optimizer
 from optim_factories.optimizers.create import require_backend
 from optim_factories.optimizers.scheduler import ScheduledLR
-from optim_factories.schedules.plan import check_floor, plan_curve
+from optim_factories.schedules.plan import plan_curve
 from optim_factories.settings.catalogue import WRONG_PATH
 from optim_factories.settings.errors import Report, refusal
 from optim_factories.settings.resolve import resolve
@@ -26,12 +26,7 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
     def __init__(self, **arguments: Any) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
         self.__dict__.update(arguments)
-        report = Report()
-        settings = resolve(self, report)
-        if not report.problems:
-            check_floor(settings.schedule, settings.optimizer.lr, report)
-        report.raise_problems()
-        require_backend(settings.optimizer)
+        require_backend(checked_settings(self).optimizer)
 
     def connect(self, model: Any) -> None:
         model.configure_optimizers = functools.partial(self.optimizers, model)

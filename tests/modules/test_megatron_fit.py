@@ -4,7 +4,7 @@ import pytest
 import torch
 from nemo.collections.llm.recipes.optim.adam import distributed_fused_adam_with_cosine_annealing as nemo_factory
 from support.megatron import as_recipe, fit
-from support.programs import python
+from support.programs import contents, python
 
 import optim_factories as of
 
@@ -130,12 +130,9 @@ def test_a_changed_config_wins(checkpoint):
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_left_alone(checkpoint, config, message):
-    def contents():
-        return {path: path.read_bytes() for path in checkpoint.rglob("*") if path.is_file()}
-
-    before = contents()
+    before = contents(checkpoint)
     assert message in fit(config, 4, resume=checkpoint, start=3).error
-    assert contents() == before
+    assert contents(checkpoint) == before
 
 
 def test_sgds_checkpoint_is_refused_by_adam_and_by_other_groups(tmp_path):

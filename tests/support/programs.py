@@ -30,6 +30,10 @@ def metrics(out_dir, column=None):
     return rows if column is None else [float(row[column]) for row in rows if row[column]]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def wait_until(condition, what, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 from support.nets import PYTORCH_OPTIMIZERS
-from support.programs import metrics
+from support.programs import contents, metrics
 from support.ranks import on_ranks
 
 import optim_factories as of
@@ -84,14 +84,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, logged):
     ("changes", "message"), [({"optim": of.lion()}, "state of adamw"), ({"seq_length": 8}, "seq_length=16")]
 )
 def test_a_refused_resume_leaves_out_dir_alone(changes, message, tmp_path):
-    def contents():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-
     train(tmp_path, max_steps=4)
-    before = contents()
+    before = contents(tmp_path)
     with pytest.raises(of.OptimConfigError, match=message):
         train(tmp_path, **changes)
-    assert contents() == before
+    assert contents(tmp_path) == before
 
 
 def test_the_saved_model_is_a_start_for_another_run(tmp_path):
