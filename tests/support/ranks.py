@@ -1,8 +1,10 @@
 """Runs a function on gloo ranks. They are forked, so they share this process's slow imports and leak nothing back."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import time
@@ -20,6 +22,7 @@ def free_port():
 
 
 def _rank(function, rank, ranks, port, folder, join_group):
+    os.setsid()
     # OpenMP's threads do not survive a fork. Without the variable, Lightning would raise the count again.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -38,23 +41,29 @@ def _rank(function, rank, ranks, port, folder, join_group):
     os._exit(0)
 
 
+def _stop(process):
+    process.kill()
+    # Megatron's checkpoint writer starts a server process, which would outlive the rank.
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.join()
+
+
 def on_ranks(function, ranks=2, join_group=True, timeout=120):
     """Each rank's `function(rank)`. A rank that raises or hangs fails the test."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         context, port = multiprocessing.get_context("fork"), free_port()
         arguments = [(function, rank, ranks, port, folder, join_group) for rank in range(ranks)]
         processes = [context.Process(target=_rank, args=each) for each in arguments]
         for process in processes:
             process.start()
+            cleanup.callback(_stop, process)
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             codes = [process.exitcode for process in processes]
             if any(codes) or None not in codes:
                 break
             time.sleep(0.02)
-        for process in processes:
-            process.kill()
-            process.join()
         if codes != [0] * ranks:
             errors = "\n".join(path.read_text()[-2500:] for path in Path(folder).glob("*.error"))
             pytest.fail(f"exit codes {codes}\n{errors}", pytrace=False)
