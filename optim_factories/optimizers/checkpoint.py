@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from optim_factories.settings.catalogue import OPTIMIZERS
 from optim_factories.settings.errors import refusal
 from optim_factories.settings.log import log_resume_changes
 
@@ -56,17 +57,16 @@ def _identify_foreign(saved: Mapping[str, Any]) -> dict[str, str]:
     state_keys = {key for state in saved["state"].values() for key in state}
     if "betas" in group and state_keys <= _ADAM_STATE:
         if "amsgrad" in group and "bias_correction" not in group:
-            decoupled = group.get("decoupled_weight_decay", False)
-            return {"optimizer": "adamw" if decoupled else "adam", "rule": "adam", "decay": _decay(decoupled)}
+            return _identity("adamw" if group.get("decoupled_weight_decay") else "adam")
         if "bias_correction" in group and "grad_averaging" not in group:
-            return {"optimizer": "te_adam", "rule": "adam", "decay": "decoupled"}
+            return _identity("te_adam")
     if "dampening" in group:
-        return {"optimizer": "sgd", "rule": "sgd", "decay": "L2"}
+        return _identity("sgd")
     return {"optimizer": "another optimizer", "rule": "unknown", "decay": "unknown"}
 
 
-def _decay(decoupled: bool) -> str:
-    return "decoupled" if decoupled else "L2"
+def _identity(name: str) -> dict[str, str]:
+    return {"optimizer": name, "rule": OPTIMIZERS[name].rule, "decay": OPTIMIZERS[name].decay}
 
 
 def params_by_key(saved_groups: Groups, groups: Groups) -> dict[Any, Tensor]:

@@ -12,9 +12,8 @@ from optim_factories.factories.optimizers import adamw
 from optim_factories.factories.schedules import cosine_annealing
 from optim_factories.settings.errors import Report, refusal
 from optim_factories.settings.fields import FIELDS, check_fields, count, optional, text
+from optim_factories.settings.megatron import LOSS_SCALE_DEFAULTS
 from optim_factories.targets.types import Count, Optim
-
-LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 
 
 def _path(value: Any) -> str:
@@ -25,7 +24,7 @@ _JOB_FIELDS = (
     FIELDS
     | {"max_steps": count(1)}
     | dict.fromkeys(("model", "data", "out_dir"), optional(_path))
-    | {name: optional(FIELDS[name]) for name in LOSS_SCALING}
+    | {name: optional(FIELDS[name]) for name in LOSS_SCALE_DEFAULTS}
 )
 
 
@@ -103,7 +102,7 @@ def resolve_job(arguments: dict[str, Any], report: Report) -> Job | None:
     values = check_fields({k: v for k, v in arguments.items() if k != "optim"}, "", report, _JOB_FIELDS)
     if len(report.problems) > known_problems:
         return None
-    scaling = {name: value for name in LOSS_SCALING if (value := values.pop(name)) is not None}
+    scaling = {name: value for name in LOSS_SCALE_DEFAULTS if (value := values.pop(name)) is not None}
     dtype = values["precision"]
     for name, value in scaling.items() if dtype != "fp16" else ():
         report.error(name, value, "loss scaling is for fp16; set precision=16-mixed or 16-true")
