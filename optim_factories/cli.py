@@ -98,14 +98,12 @@ def _checked(
         configs = select(arguments or [], files or [])
     for each in configs:
         each.max_steps = max_steps or each.max_steps
-        try:
+        with each.report.collecting():
             if each.optim is not None:
                 inspect_config(each.optim, each.max_steps, each.report)
             if model and not each.report.problems:
                 for warning in explain(each.optim, model, each.max_steps or None).warnings:
                     each.report.warn(warning)
-        except OptimConfigError as error:
-            each.report.problems += error.problems
         for problem in each.report.problems:
             print(f"error: {f'in {each.label}: ' * (len(configs) > 1)}{problem}", file=sys.stderr)
     if any(each.report.problems for each in configs):

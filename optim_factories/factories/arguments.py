@@ -5,7 +5,6 @@ import inspect
 import logging
 import pkgutil
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Optional
 
@@ -49,7 +48,7 @@ class Assignment:
 def from_arguments(arguments: list[str], report: Report) -> list[Assignment]:
     assignments: list[Assignment] = []
     for argument in arguments:
-        with _reporting(report):
+        with report.collecting():
             match = _ASSIGNMENT.fullmatch(argument)
             if match is None:
                 raise refusal("argument", argument, "write key=value, as in optim=adamw; quote it if it has spaces")
@@ -116,14 +115,6 @@ def apply(root: Any, assignments: list[Assignment], report: Report) -> None:
                     failed.append(assignment.key + ".")
 
 
-@contextlib.contextmanager
-def _reporting(report: Report) -> Iterator[None]:
-    try:
-        yield
-    except OptimConfigError as error:
-        report.problems += error.problems
-
-
 def _assign(root: Any, assignment: Assignment, prefix: str, report: Report) -> None:
     *parents, name = assignment.key.split(".")
     field, value, owner = prefix + assignment.key, assignment.value, root
@@ -186,7 +177,7 @@ def _call(text: str, name: str, field: str, report: Report) -> Any:
             report.warn(
                 f"`nemo llm` splits {match[1]}(...) at every comma; there, set {argument} by a dotted override."
             )
-        with _reporting(report):
+        with report.collecting():
             keyword = re.fullmatch(r"(\w+)\s*=\s*(.*)", argument, re.DOTALL)
             if keyword is None and position >= len(parameters):
                 raise refusal(field, argument, f"{match[1]} takes only {len(parameters)} arguments")

@@ -8,7 +8,7 @@ import nemo_run as run
 
 from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
 from optim_factories.factories.files import read_file
-from optim_factories.settings.errors import OptimConfigError, Report
+from optim_factories.settings.errors import Report
 from optim_factories.targets.types import Count, Optim
 
 _LENGTH_KEYS = ("max_steps", "trainer.max_steps")
@@ -49,17 +49,17 @@ def _read(file: str | None, shared: list[str], own: list[str]) -> Selected:
     report, root = selected.report, run.Config(_selection)
     assignments = _from_file(file, report) if file else []
     assignments += from_arguments(shared + own, report)
-    if not report.problems and not any(assignment.key == "optim" for assignment in assignments):
+    if any(assignment.key == "optim" for assignment in assignments):
+        apply(root, [Assignment("max_steps", a.value) if a.key in _LENGTH_KEYS else a for a in assignments], report)
+    elif not report.problems:
         remedy = "select an optimizer, as in optim=adamw (for a whole recipe, call of.explain or of.validate on it)"
         report.error("optim", None, remedy)
-    elif any(assignment.key == "optim" for assignment in assignments):
-        apply(root, [Assignment("max_steps", a.value) if a.key in _LENGTH_KEYS else a for a in assignments], report)
     selected.optim, selected.max_steps = root.optim, root.max_steps
     return selected
 
 
 def _from_file(file: str, report: Report) -> list[Assignment]:
-    try:
+    with report.collecting():
         content = read_file(file)
         if "optim" not in content and ("_factory_" in content or "_target_" in content):
             return from_mapping(content, "optim")
@@ -70,6 +70,4 @@ def _from_file(file: str, report: Report) -> list[Assignment]:
         if others := [str(key) for key in content if key not in (*ours, "max_steps") and not str(key).startswith("_")]:
             report.warn(f"Only the optimizer and the run's length are read from {file}, not: {', '.join(others)}.")
         return from_mapping(ours | ({} if length in (None, -1) else {"max_steps": length}))
-    except OptimConfigError as error:
-        report.problems += error.problems
-        return []
+    return []

@@ -1,7 +1,8 @@
 """The one error type, and the report that gathers every problem before raising it."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,14 @@ class Report:
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """A refusal ends the block, and its problems join the report."""
+        try:
+            yield
+        except OptimConfigError as error:
+            self.problems += error.problems
 
     def raise_problems(self) -> None:
         if self.problems:
