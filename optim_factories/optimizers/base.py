@@ -190,6 +190,9 @@ class ManagedOptimizer(Optimizer):
                 state[key] = value.to(device, dtype, copy=True) if isinstance(value, Tensor) else value
         return state
 
+    def _new_state(self, weight: Tensor, keys: tuple[str, ...]) -> State:
+        return {"step": self._new_step(weight)} | {key: torch.zeros_like(weight) for key in keys}
+
     def _new_step(self, param: Tensor) -> Tensor:
         return torch.zeros((), dtype=torch.float32, device="cpu")
 

@@ -80,8 +80,7 @@ class Adam(_TorchKernels, torch.optim.Adam):
     ) -> None:
         for weight, state in zip(weights, states, strict=True):
             if not state:
-                state["step"] = self._new_step(weight)
-                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+                state.update(self._new_state(weight, ("exp_avg", "exp_avg_sq")))
             if group["amsgrad"] and "max_exp_avg_sq" not in state:
                 state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
         weights, grads = locals_of(weights), locals_of(grads)

@@ -110,8 +110,7 @@ class RuleOptimizer(ManagedOptimizer):
     ) -> None:
         for weight, state in zip(weights, states, strict=True):
             if not state:
-                state["step"] = self._new_step(weight)
-                state.update({key: torch.zeros_like(weight) for key in self.state_keys})
+                state.update(self._new_state(weight, self.state_keys))
                 if self.keeps_norms:
                     state["grad_norm"] = torch.zeros((), dtype=weight.dtype, device=weight.device)
         torch._foreach_add_([state["step"] for state in states], 1)
