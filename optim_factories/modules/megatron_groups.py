@@ -52,10 +52,11 @@ def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Repo
         return list(dict.fromkeys(item for rank in ranks for item in rank[key]))
 
     check_rules(groups, merged("trainable"), merged("frozen"), set(merged("rules")), report)
+    unnumbered = merged("unnumbered")
     for index, rule in enumerate(groups.param_rules):
         field = f"param_rules[{index}].pattern"
-        if merged("unnumbered") and re.search(r"[\d?]", re.sub(r"fc\d", "", rule.pattern)):
-            remedy = f"each pipeline stage numbers {merged('unnumbered')[0]} from 0; use a pattern without numbers"
+        if unnumbered and re.search(r"[\d?]", re.sub(r"fc\d", "", rule.pattern)):
+            remedy = f"each pipeline stage numbers {unnumbered[0]} from 0; use a pattern without numbers"
             report.error(field, rule.pattern, remedy)
         if parallel_state.get_expert_model_parallel_world_size() > 1 and re.search(_ONE_EXPERT, rule.pattern):
             report.error(field, rule.pattern, "each rank numbers its experts from 0; match all experts, with *")

@@ -26,16 +26,14 @@ def _summary(factory: Any) -> str:
 
 def factory_rows() -> dict[str, list[tuple[str, str, str]]]:
     """(name, what it is, where it runs), by kind."""
-    nemo = {
-        name: factory for name, factory in vars(nemo_names).items() if name.partition("_with_")[0] in _NEMO_PREFIXES
-    }
     return {
         "optimizer": [(name, spec.summary, _where(spec)) for name, spec in OPTIMIZERS.items()],
         "schedule": [(name, spec.summary, _EVERYWHERE) for name, spec in SCHEDULES.items()],
         "NeMo's name": [
-            (name, _summary(factory), _where(OPTIMIZERS[_NEMO_PREFIXES[name.partition("_with_")[0]]]))
-            for name, factory in nemo.items()
-            if "_with_" in name
+            (name, _summary(factory), _where(OPTIMIZERS[optimizer]))
+            for name, factory in vars(nemo_names).items()
+            for prefix, optimizer in _NEMO_PREFIXES.items()
+            if name.startswith(f"{prefix}_with_")
         ],
         "preset": [(preset.__name__, _summary(preset), _EVERYWHERE) for preset in PRESETS],
         "part": [
