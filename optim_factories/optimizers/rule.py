@@ -114,6 +114,7 @@ class RuleOptimizer(ManagedOptimizer):
                 if self.keeps_norms:
                     state["grad_norm"] = torch.zeros((), dtype=weight.dtype, device=weight.device)
         torch._foreach_add_([state["step"] for state in states], 1)
+        factor = 1.0 if scale is None else scale.item()
         for chosen in indices_by([int(state["step"]) for state in states]).values():
             batch = ListBatch(pick(weights, chosen), pick(grads, chosen), pick(states, chosen), self.state_keys)
-            self._update(batch, group, 1.0 if scale is None else scale.item())
+            self._update(batch, group, factor)
