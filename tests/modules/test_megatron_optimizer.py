@@ -89,10 +89,9 @@ def with_torch(config, dtype):
 def test_matches_torch_and_the_memory_estimate(factory, precision):
     config, dtype = configured(factory, precision), DTYPES[precision]
     results = on_ranks(lambda rank: with_megatron(config, dtype, rank))
+    expected = with_torch(config, dtype)
     for actual, _ in results:
-        torch.testing.assert_close(
-            actual, with_torch(config, dtype), rtol=0, atol=max(1e-6, torch.finfo(dtype).eps / 2)
-        )
+        torch.testing.assert_close(actual, expected, rtol=0, atol=max(1e-6, torch.finfo(dtype).eps / 2))
     # Megatron pads its buffers, which matters for a model this small; the mean over ranks is exact.
     estimate = of.explain(config, Net().to(dtype), world_size=2).memory["Megatron"]
     assert sum(size for _, size in results) / 2 == pytest.approx(estimate, rel=0.01)

@@ -6,6 +6,8 @@ import torch
 
 from support.nets import Net, loss_at
 
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+
 
 class Module(pl.LightningModule):
     def __init__(self):
@@ -27,8 +29,7 @@ class Module(pl.LightningModule):
 def fit(config, batches=1000, save=None, resume=None, **options):
     module = Module()
     fdl.build(config).connect(module)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = pl.Trainer(**{"accelerator": "cpu"} | quiet | options)
+    trainer = pl.Trainer(**{"accelerator": "cpu"} | QUIET | options)
     trainer.fit(
         module, torch.utils.data.DataLoader(range(batches)) if isinstance(batches, int) else batches, ckpt_path=resume
     )

@@ -19,6 +19,7 @@ from nemo.lightning.pytorch.plugins import MegatronDataSampler
 import optim_factories as of
 from support.cpu_for_cuda import redirect_cuda
 from support.cuda_libraries import load_transformer_engine
+from support.lightning import QUIET
 from support.ranks import on_ranks
 
 nl.io.track_io(NullTokenizer)
@@ -96,8 +97,7 @@ def _trainer(steps, stages, **options):
         use_distributed_sampler=False,
         plugins=nl.MegatronMixedPrecision("bf16-mixed"),
         strategy=nl.MegatronStrategy(ckpt_async_save=False, process_group_backend="gloo", **pipeline),
-        **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        | options,
+        **QUIET | options,
     )
 
 
