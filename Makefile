@@ -3,6 +3,7 @@ VENV := .venv
 # Workers take `python` and `torchrun` from PATH, and DeepSpeed takes `ninja` from there.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
+TE_VERSIONS := 2.7.0 2.21.0
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 
 .PHONY: install dev demo lint test test-slow test-slurm bench
@@ -21,7 +22,8 @@ $(VENV)/.installed: pyproject.toml requirements/constraints.txt
 $(VENV)/.dev: $(VENV)/.installed requirements/test.txt requirements/test-no-deps.txt
 	$(PIP) --requirement requirements/test.txt
 	$(PIP) --no-deps --no-build-isolation --requirement requirements/test-no-deps.txt
-	$(PIP) --no-deps --upgrade --target $(VENV)/te-source transformer-engine==2.21.0
+	for version in $(TE_VERSIONS); do \
+	    $(PIP) --no-deps --upgrade --target $(VENV)/te-source/$$version transformer-engine==$$version || exit; done
 	touch $@
 
 demo: install

@@ -12,14 +12,17 @@ from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 
 from support import references
 from support.cpu_for_cuda import on_cpu
 
-TE_SOURCE = Path(sys.prefix, "te-source/transformer_engine/pytorch/optimizers")
+TE_SOURCES = Path(sys.prefix, "te-source")
+TE_VERSIONS = sorted((folder.name for folder in TE_SOURCES.glob("[0-9]*")), key=Version) or ["missing"]
 
 
 def _apply(rule, weight, grad, state, step, lr, decay, **options):
+    assert weight.numel(), "the kernels silently skip a whole launch whose last tensor is empty"
     assert all(tensor.is_contiguous() for tensor in (weight, grad, *state.values())), "kernels read raw memory"
     arrays = {key: value.double().numpy() for key, value in state.items()}
     result = rule(weight.detach().double().numpy(), grad.double().numpy(), arrays, step, lr, decay, **options)
@@ -43,10 +46,11 @@ def _sgd_kernel(chunk, flag, lists, decay, momentum, dampening, lr, nesterov, fi
         _apply(references.sgd, param, grad, {"m": buffer}, 0, lr, decay, momentum=momentum, nesterov=nesterov)
 
 
-def load_transformer_engine(monkeypatch):
+def load_transformer_engine(monkeypatch, version=TE_VERSIONS[-1]):
     """Makes TE's optimizers importable, and returns the kernels, which record their calls."""
-    if not TE_SOURCE.exists():
-        pytest.fail(f"`make dev` unpacks Transformer Engine's source to {TE_SOURCE}")
+    source = TE_SOURCES / version / "transformer_engine/pytorch/optimizers"
+    if not source.exists():
+        pytest.fail(f"`make dev` unpacks Transformer Engine's source to {TE_SOURCES}")
     classes = {name: type(name, (), {}) for name in ("Float8Tensor", "Float8Quantizer", "QuantizedTensor")}
     for name in ("", ".pytorch", ".pytorch.constants", ".pytorch.tensor.float8_tensor", ".pytorch.quantized_tensor"):
         module = types.ModuleType(f"transformer_engine{name}")
@@ -55,17 +59,26 @@ def load_transformer_engine(monkeypatch):
     kernels = mock.Mock(multi_tensor_adam=mock.Mock(wraps=_adam_kernel), multi_tensor_sgd=mock.Mock(wraps=_sgd_kernel))
     monkeypatch.setitem(sys.modules, "transformer_engine_torch", kernels)
     monkeypatch.setattr(torch, "tensor", on_cpu(torch.tensor))
-    spec = importlib.util.spec_from_file_location("transformer_engine.pytorch.optimizers", TE_SOURCE / "__init__.py")
+    spec = importlib.util.spec_from_file_location("transformer_engine.pytorch.optimizers", source / "__init__.py")
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
     return kernels
 
 
-@pytest.fixture
-def transformer_engine(monkeypatch):
-    yield load_transformer_engine(monkeypatch)
+def _loaded(monkeypatch, version):
+    yield load_transformer_engine(monkeypatch, version)
     for name in [name for name in sys.modules if name.startswith("transformer_engine.pytorch.optimizers")]:
         del sys.modules[name]
+
+
+@pytest.fixture(params=TE_VERSIONS, ids=lambda version: f"TE {version}")
+def transformer_engine(request, monkeypatch):
+    yield from _loaded(monkeypatch, request.param)
+
+
+@pytest.fixture
+def newest_transformer_engine(monkeypatch):
+    yield from _loaded(monkeypatch, TE_VERSIONS[-1])
 
 
 def _apex_class(rule, state_keys, group_defaults, constructor_options):

@@ -1,0 +1,22 @@
+optim:
+  _target_: optim_factories.targets.modules.pytorch_optimizer_module
+  optimizer_fn:
+    _target_: optim_factories.targets.optimizers.fused_adam
+    _partial_: true
+    lr: 0.01
+    beta1: 0.9
+    beta2: 0.999
+    eps: 1e-08
+    weight_decay: 0.1
+    adam_w_mode: true
+    bias_correction: false
+    eps_inside_sqrt: true
+    amsgrad: false
+    master_weights: true
+    foreach: null
+    compile: null
+    backend: torch
+  lr_scheduler:
+    _target_: optim_factories.targets.schedules.polynomial
+    power: 2.0
+    warmup_steps: 1

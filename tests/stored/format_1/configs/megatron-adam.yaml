@@ -1,0 +1,21 @@
+optim:
+  _target_: optim_factories.targets.modules.megatron_optimizer_module
+  config:
+    _target_: megatron.core.optimizer.optimizer_config.OptimizerConfig
+    optimizer: adam
+    lr: 0.0001
+    weight_decay: 0.1
+    fp16: false
+    bf16: true
+    adam_beta1: 0.9
+    adam_beta2: 0.95
+    adam_eps: 1e-05
+    use_distributed_optimizer: true
+    clip_grad: 1.0
+  lr_scheduler:
+    _target_: optim_factories.targets.schedules.cosine_annealing
+    warmup_steps: 2000
+    constant_steps: 0
+    min_lr: null
+  nemo_min_lr: 1e-05
+  no_decay: nemo
