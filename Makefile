@@ -14,7 +14,7 @@ dev: $(VENV)/.dev
 $(VENV)/.installed: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade pip
-	$(PIP) --editable .
+	$(PIP) --editable ".[llm]"
 	touch $@
 
 # Transformer Engine is unpacked, never installed: without CUDA it breaks `import megatron.core.optimizer`.

@@ -8,6 +8,7 @@ from typing import Any
 import fiddle as fdl
 import torch
 
+from optim_factories.compat.versions import check_age
 from optim_factories.schedules.curves import Curve, Held
 from optim_factories.schedules.plan import plan_curve
 from optim_factories.settings.catalogue import WRONG_PATH
@@ -25,6 +26,7 @@ def build(config: Any, model: torch.nn.Module, max_steps: int | None = None) -> 
     from optim_factories.optimizers.scheduler import ScheduledLR
 
     report = Report()
+    check_age("torch", report)
     settings = with_built_conditions(resolve(config, report))
     if settings.path == "megatron":
         raise refusal("optim", settings.optimizer.name, WRONG_PATH["megatron"])

@@ -4,6 +4,7 @@ from typing import Any, Callable, Optional, TypedDict
 
 import nemo_run as run
 
+from optim_factories.compat.versions import optional_library
 from optim_factories.settings import fields
 from optim_factories.targets import modules, schedules
 from optim_factories.targets.types import Optim
@@ -32,6 +33,7 @@ def pytorch_config(target: Callable, shared: SharedOptions, **options: Any) -> r
 
 
 def megatron_config(kind: str, precision: str, shared: SharedOptions, **values: Any) -> run.Config[Optim]:
+    optional_library("megatron.core", "Megatron's optimizers")
     from megatron.core.optimizer import OptimizerConfig
 
     root, dtype = _with_schedule(shared), fields.precision(precision)

@@ -7,14 +7,15 @@ import json
 import os
 import re
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import fiddle as fdl
 import toml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from ruamel.yaml import YAML, YAMLError, events
 
+from optim_factories.compat.versions import optional_library
 from optim_factories.settings.errors import refusal
 
 LARGEST_FILE = 256 * 1024
@@ -51,7 +52,7 @@ def read_file(path: str | Path) -> dict[str, Any]:
         raise refusal("file", str(path), f"{error.strerror}; check the path") from None
     except RecursionError:
         raise refusal("file", str(path), f"it is nested more than {DEEPEST_NESTING} levels deep") from None
-    except (YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
         raise refusal("file", str(path), " ".join(str(error).split("To suppress")[0].split())) from None
 
 
@@ -64,11 +65,18 @@ def _parse(text: str, suffix: str) -> Any:
         line = text.count("\n", 0, pasted.end()) + 1
         raise ValueError(f"line {line} has a no-break space, which YAML takes for a letter; type a plain space")
     # YAML 1.2, where 1e-4 is a number and 01:00:00 is not.
-    depth = 0
-    for count, event in enumerate(YAML(typ="safe", pure=True).parse(text)):
-        depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
-        _check_limits(depth, count)
-    return YAML(typ="safe", pure=True).load(text)
+    yaml, depth = _ruamel(), 0
+    try:
+        for count, event in enumerate(yaml.YAML(typ="safe", pure=True).parse(text)):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            _check_limits(depth, count)
+        return yaml.YAML(typ="safe", pure=True).load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(error) from None
+
+
+def _ruamel() -> ModuleType:
+    return optional_library("ruamel.yaml", "YAML files")
 
 
 def _check_size(content: Any) -> None:
@@ -90,7 +98,7 @@ def _check_limits(depth: int, count: int) -> None:
 
 
 def save_config(config: Any, path: str | Path) -> None:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml, text = _ruamel().YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump({"optim": _plain(config, "optim")}, text)

@@ -4,10 +4,10 @@ from typing import Any
 
 import fiddle as fdl
 from fiddle.experimental.dataclasses import convert_dataclasses_to_configs
-from nemo.lightning._strategy_lib import setup_megatron_optimizer
 from nemo.lightning.megatron_parallel import MegatronParallel
 from nemo.lightning.pytorch.optim import MegatronOptimizerModule
 
+from optim_factories.compat.megatron_core import setup_optimizer
 from optim_factories.modules.common import RateKeeper, checked_settings
 from optim_factories.modules.length import trainer_of
 from optim_factories.modules.megatron_groups import group_for_megatron
@@ -68,7 +68,7 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
         groups = group_for_megatron([chunk.module for chunk in model], settings, report)
         report.conclude()
 
-        optimizer = setup_megatron_optimizer(model, self.config, groups.skips_decay, groups.is_scaled, groups.lr_mult)
+        optimizer = setup_optimizer(model, self.config, groups.skips_decay, groups.is_scaled, groups.lr_mult)
         self._guard = ResumeGuard(optimizer, trainer, settings, groups.by_name)
         return [optimizer]
 

@@ -24,10 +24,10 @@ class MegatronGroups:
     """(decayed, rate multiplier) of every rank's trainable parameters."""
     lr_mult: float
 
-    def skips_decay(self, name: str, param: Tensor) -> bool:
+    def skips_decay(self, param: Tensor) -> bool:
         return not self.by_id[id(param)][0]
 
-    def is_scaled(self, name: str, param: Tensor) -> bool:
+    def is_scaled(self, param: Tensor) -> bool:
         return self.by_id[id(param)][1] != 1.0
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from optim_factories.compat.versions import optional_library
 from optim_factories.settings.errors import refusal
 
 
@@ -18,8 +19,7 @@ def from_hub(auto_class: Any, name: str, **options: Any) -> Any:
 
 def meta_model(name: str, dtype: str) -> torch.nn.Module:
     """The model's shapes, from its config alone: no weights are downloaded or allocated."""
-    import transformers
-
+    transformers = optional_library("transformers", "models given by name")
     config = from_hub(transformers.AutoConfig, name)
     declared = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from optim_factories.compat.versions import optional_library
 from optim_factories.preflight.explain import Explanation
 from optim_factories.settings.errors import refusal
 
@@ -13,6 +14,7 @@ def plot(labelled: Sequence[tuple[str, Explanation]], path: Path) -> None:
         raise refusal("--plot", str(path), "use a name that ends in .png or .svg")
     if not all(explanation.curve for _, explanation in labelled):
         raise refusal("--max-steps", None, "a plot needs the run's length")
+    optional_library("matplotlib", "plots")
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 

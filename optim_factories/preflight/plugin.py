@@ -8,7 +8,7 @@ from typing import Any
 import nemo_run as run
 
 from optim_factories.preflight.recipe import has_optimizer, is_bundled_job
-from optim_factories.preflight.validate import inspect_config
+from optim_factories.preflight.validate import Workers, inspect_config
 from optim_factories.settings.calls import read_call
 from optim_factories.settings.errors import Report
 from optim_factories.training.cluster import check_executor
@@ -36,9 +36,15 @@ def check_optim() -> run.Config[run.Plugin]:
 def check_submission(task: Any, executor: Any, report: Report) -> None:
     check_executor(executor, report)
     if has_optimizer(task):
-        inspect_config(task, None, report)
+        inspect_config(task, None, report, _workers_of(executor))
     if is_bundled_job(task):
         _check_job_placement(task, executor, report)
+
+
+def _workers_of(executor: Any) -> Workers:
+    if executor is None or isinstance(executor, run.LocalExecutor):
+        return "here"
+    return "container" if getattr(executor, "container_image", None) else "unknown"
 
 
 def _check_job_placement(task: Any, executor: Any, report: Report) -> None:
@@ -48,7 +54,7 @@ def _check_job_placement(task: Any, executor: Any, report: Report) -> None:
     is_slurm = isinstance(executor, run.SlurmExecutor)
     if is_slurm or isinstance(executor, run.LocalExecutor):
         check_ranks(job.batch_size, executor.nnodes() * executor.nproc_per_node(), report)
-    sees_these_files = executor is None or isinstance(executor, run.LocalExecutor)
+    sees_these_files = _workers_of(executor) == "here"
     if is_slurm:
         sees_these_files = executor.container_image is None and isinstance(executor.tunnel, run.LocalTunnel)
         out_dir = PurePosixPath(job.out_dir or "")

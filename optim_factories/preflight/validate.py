@@ -1,19 +1,22 @@
 """Every check that needs no model, on an optimizer config or a whole recipe."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from optim_factories.compat import versions
 from optim_factories.plain import checked_length, curve_of
 from optim_factories.preflight.recipe import Run, read_run
-from optim_factories.preflight.versions import check_versions
 from optim_factories.schedules.curves import Curve
 from optim_factories.schedules.plan import needs_length
+from optim_factories.settings.calls import read_call
 from optim_factories.settings.catalogue import WRONG_PATH
 from optim_factories.settings.errors import Report
 from optim_factories.settings.megatron import check_against_plugin
 from optim_factories.settings.resolve import Settings, resolve
 from optim_factories.settings.schedule import warn_of_unset_warmup
 
+Workers = Literal["here", "container", "unknown"]
+"""Whose libraries the workers will use."""
 _LONGER_THAN_ANY_RUN = 10**15
 
 
@@ -33,15 +36,29 @@ def validate(config: Any, max_steps: int | None = None) -> list[str]:
     return report.warnings
 
 
-def inspect_config(config: Any, max_steps: int | None, report: Report) -> Inspection:
+def inspect_config(config: Any, max_steps: int | None, report: Report, workers: Workers = "unknown") -> Inspection:
     run = read_run(config, report)
     settings = resolve(run.optim, report)
     steps = checked_length(max_steps, report) or run.max_steps
     _check_against_trainer(settings, run, report)
-    check_versions(settings, report)
+    if workers != "container":
+        _check_installed(settings, run, workers, report)
     if settings.path == "megatron":
         warn_of_unset_warmup(settings.schedule, report)
     return Inspection(run, settings, steps, _checked_curve(settings, steps, run.endless, report))
+
+
+def _check_installed(settings: Settings, run: Run, workers: Workers, report: Report) -> None:
+    found, megatron = report if workers == "here" else Report(), settings.path == "megatron"
+    if megatron or run.megatron_strategy is not None:  # a bare config may be meant for a plain loop
+        versions.check_for_nemo(found, megatron=megatron)
+    if megatron and not read_call(run.optim).ours:
+        versions.check_for_nemos_own_megatron_module(found)
+    for problem in () if workers == "here" else found.problems:
+        report.warn(f"A worker with this machine's libraries would stop: {problem}")
+    if settings.optimizer.backend == "te" and not versions.release_of("transformer-engine"):
+        outcome = "fall back to torch" if settings.optimizer.options.get("fallback") else "fail"
+        report.warn(f"Transformer Engine is not installed here. A worker that lacks it too will {outcome}.")
 
 
 def _checked_curve(settings: Settings, steps: int | None, endless: bool, report: Report) -> Curve | None:

@@ -1,5 +1,6 @@
 """The package's logger: visible without any logging set-up, and quiet on all ranks but the first."""
 
+import functools
 import logging
 import math
 import os
@@ -23,6 +24,11 @@ logger = logging.getLogger("optim_factories")
 logger.setLevel(logging.INFO)
 logger.addHandler(_StderrUnlessConfigured())
 logger.addFilter(_on_first_rank)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def same_value(old: Any, new: Any) -> bool:

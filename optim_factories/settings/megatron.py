@@ -50,7 +50,7 @@ def resolve_megatron(config: Any, report: Report) -> OptimizerSettings:
     else:
         options["betas"] = (values.get("adam_beta1"), values.get("adam_beta2"))
         options["eps"] = values.get("adam_eps")
-        options["decoupled_weight_decay"] = values.get("decoupled_weight_decay")
+        options["decoupled_weight_decay"] = values.get("decoupled_weight_decay", True)  # 0.14 has only AdamW
     options["precision"] = precision_of(values)
     if values.get("fp16"):
         options |= {key: values.get(key) for key in LOSS_SCALE_DEFAULTS}

@@ -5,9 +5,16 @@ from typing import Dict, List, Optional
 
 import nemo_run as run
 
+from optim_factories.compat.nemo_run import ssh_tunnel
 from optim_factories.settings.errors import Report
 from optim_factories.settings.fields import check_fields
-from optim_factories.training.cluster import PackageShipper, check_executor, path_to_this_python, use_this_python
+from optim_factories.training.cluster import (
+    PackageShipper,
+    check_executor,
+    forward_env_vars,
+    path_to_this_python,
+    use_this_python,
+)
 
 
 def local(ntasks_per_node: int = 1, env_vars: Optional[Dict[str, str]] = None) -> run.LocalExecutor:
@@ -72,7 +79,7 @@ def slurm(
     if host is None:
         tunnel = run.LocalTunnel(job_dir="")
     else:
-        tunnel = run.SSHTunnel(host=host, user=user, job_dir=job_dir, identity=identity, port=port or 22)
+        tunnel = ssh_tunnel(host, port, user=user, job_dir=job_dir, identity=identity)
     if host is None and container_image is None:
         setup_lines = f'export PATH={shlex.quote(path_to_this_python())}:"$PATH"\n{setup_lines or ""}'
     executor = run.SlurmExecutor(
@@ -92,6 +99,7 @@ def slurm(
         tunnel=tunnel,
         packager=PackageShipper(include=list(include or ())),
     )
+    forward_env_vars(executor)
     check_executor(executor, report)
     report.raise_problems()
     return executor

@@ -2,6 +2,7 @@
 
 from typing import Any, Callable, Optional
 
+from optim_factories.compat.versions import require_nemo
 from optim_factories.settings.groups import DEFAULT_NO_DECAY, ParamRule
 from optim_factories.targets.types import NoDecay, ParamRules, Schedule
 
@@ -31,6 +32,7 @@ def pytorch_optimizer_module(
 ) -> Any:
     """A PytorchOptimizerModule. `nemo_min_lr` is the floor that NeMo's factory would have fixed; it is only logged."""
     arguments = dict(locals())
+    require_nemo(megatron=False)
     from optim_factories.modules.pytorch import PytorchModule
 
     return PytorchModule(**arguments)
@@ -50,6 +52,7 @@ def megatron_optimizer_module(
 ) -> Any:
     """A MegatronOptimizerModule."""
     arguments = dict(locals())
+    require_nemo(megatron=True)
     from optim_factories.modules.megatron import MegatronModule
 
     return MegatronModule(**arguments)

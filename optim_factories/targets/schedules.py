@@ -5,11 +5,13 @@ docs/schedules.md gives the step convention and the options that all schedules s
 
 from typing import Any, List, Optional
 
+from optim_factories.compat.versions import require_nemo
 from optim_factories.settings.schedule import Phase
 from optim_factories.targets.types import Count, Phases
 
 
 def _module(name: str, options: dict[str, Any]) -> Any:
+    require_nemo(megatron=False)
     from optim_factories.modules.schedule import ScheduleModule
 
     return ScheduleModule(name, options)

@@ -12,9 +12,11 @@ import nemo_run as run
 from nemo_run.config import RUNDIR_SPECIAL_NAME, get_nemorun_home
 
 from optim_factories.settings.errors import Report
+from optim_factories.settings.log import warn_once
 
 _PLAIN = re.compile(r"(?![-#])[\w@+=:,./#-]*")
 _NOT_PLAIN = "NeMo-Run writes it into a shell command unquoted; use only letters, digits and _ @ + = : , . / # -"
+_CPU_REQUESTS = ("cpus_per_task", "cpus_per_gpu", "exclusive")
 _SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE")
 
 
@@ -45,6 +47,12 @@ def use_this_python(executor: run.LocalExecutor) -> None:
     executor.env_vars.setdefault("PATH", os.pathsep.join((path_to_this_python(), os.environ.get("PATH", ""))))
 
 
+def forward_env_vars(executor: run.SlurmExecutor) -> None:
+    """In a container, pyxis keeps the image's value of every variable that it is not told to take from the job."""
+    if executor.container_image and executor.env_vars:
+        executor.container_env = list(dict.fromkeys([*(executor.container_env or ()), *executor.env_vars]))
+
+
 def check_plain(field: str, value: Any, report: Report) -> None:
     if value is not None and not _PLAIN.fullmatch(str(value)):
         report.error(field, value, _NOT_PLAIN)
@@ -56,6 +64,7 @@ def check_executor(executor: Any, report: Report) -> None:
         check_plain("NEMORUN_HOME", get_nemorun_home(), report)
     if not is_slurm:
         return
+    _warn_of_gpus_without_cpus(executor)
     for name in ("account", "partition", "qos", "mem", "gres", "job_name_prefix", "container_image"):
         check_plain(name, getattr(executor, name), report)
     if not _SLURM_TIME.fullmatch(str(executor.time)):
@@ -81,3 +90,14 @@ def check_executor(executor: Any, report: Report) -> None:
     for path in getattr(executor.packager, "include", ()):
         if not os.path.exists(path):
             report.error("include", path, "no such file or folder")
+
+
+def _warn_of_gpus_without_cpus(executor: run.SlurmExecutor) -> None:
+    gpus = executor.gpus_per_node or executor.gpus_per_task or ("gpu" in (executor.gres or "") and executor.gres)
+    asked = {name.replace("-", "_") for name in executor.additional_parameters or ()}
+    if gpus and not any(name in asked or getattr(executor, name) for name in _CPU_REQUESTS):
+        # Not through the report, because a worker knows nothing of its executor and could not repeat it.
+        warn_once(
+            f"The job asks for GPUs ({gpus}) but for no CPUs, and many clusters then give all of a node's ranks one "
+            "CPU. Set cpus_per_task to the number for a whole node's ranks, or exclusive=True."
+        )

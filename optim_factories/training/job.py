@@ -8,6 +8,7 @@ from typing import Any, Optional
 
 import nemo_run as run
 
+from optim_factories.compat.versions import check_age, check_for_nemo
 from optim_factories.factories.optimizers import adamw
 from optim_factories.factories.schedules import cosine_annealing
 from optim_factories.settings.errors import Report, refusal
@@ -65,6 +66,8 @@ def train(
     """
     arguments, report = dict(locals()), Report()
     job = resolve_job(arguments, report)
+    check_for_nemo(report, megatron=False)
+    check_age("transformers", report)
     report.raise_problems()
     assert job is not None
     from optim_factories.training.fit import fit

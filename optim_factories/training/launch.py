@@ -15,7 +15,7 @@ from optim_factories.plain import built
 from optim_factories.preflight.plugin import check_submission
 from optim_factories.preflight.recipe import is_bundled_job
 from optim_factories.settings.errors import Report
-from optim_factories.training.cluster import PackageShipper, check_plain, use_this_python
+from optim_factories.training.cluster import PackageShipper, check_plain, forward_env_vars, use_this_python
 from optim_factories.training.job import new_out_dir
 
 _ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*|.*\b(?:CANCELLED|command not found|No module named)\b.*")
@@ -62,6 +62,8 @@ def prepare(task: run.Partial, executor: Any, name: str) -> tuple[run.Partial, A
     if isinstance(executor, run.LocalExecutor):
         use_this_python(executor)
     is_slurm = isinstance(executor, run.SlurmExecutor)
+    if is_slurm:
+        forward_env_vars(executor)
     if is_bundled_job(task):
         if is_slurm and executor.packager in (run.Packager(), run.GitArchivePackager()):
             executor.packager = PackageShipper()

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from optim_factories.compat.transformers import dtype_argument
 from optim_factories.optimizers.checkpoint import START_AFRESH
 from optim_factories.preflight.models import from_hub
 from optim_factories.settings.errors import refusal
@@ -24,7 +25,7 @@ def _load(job: Job) -> tuple[Any, Any]:
             **sizes, **no_dropout, activation_function="gelu", bos_token_id=None, eos_token_id=None
         )
         return transformers.GPT2LMHeadModel(config), None
-    network = from_hub(transformers.AutoModelForCausalLM, job.model, dtype=torch.float32)
+    network = from_hub(transformers.AutoModelForCausalLM, job.model, **dtype_argument(torch.float32))
     longest = getattr(network.config, "max_position_embeddings", job.seq_length)
     if job.seq_length > longest:
         raise refusal("seq_length", job.seq_length, f"{job.model} takes at most {longest} tokens")

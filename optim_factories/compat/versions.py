@@ -1,0 +1,82 @@
+"""Installed libraries that cannot run a job. Only metadata is read, so nothing heavy is imported."""
+
+import importlib.util
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+
+from packaging.version import Version
+
+from optim_factories.settings.errors import Report, refusal
+
+OLDEST = {"torch": (2, 8), "nemo_toolkit": (2, 5), "megatron-core": (0, 14), "transformers": (4, 53)}
+_CONTAINERS = "use a NeMo container from 25.09 to 26.02"
+
+
+def release_of(name: str) -> tuple[int, ...]:
+    """Without any pre-release suffix, since the containers' torch 2.8.0a0 is a 2.8. Empty if it is not installed."""
+    try:
+        return Version(metadata.version(name)).release
+    except metadata.PackageNotFoundError:
+        return ()
+
+
+def check_age(name: str, report: Report) -> None:
+    if () < release_of(name) < OLDEST[name]:
+        oldest = ".".join(map(str, OLDEST[name]))
+        _refuse(name, f"it is too old; install '{name}>={oldest}', or {_CONTAINERS}", report)
+
+
+def check_for_nemo(report: Report, *, megatron: bool) -> None:
+    """What NeMo's optimizer modules need, and with `megatron` what MegatronStrategy needs too."""
+    for name in ("torch", "nemo_toolkit", *["megatron-core"] * megatron):
+        check_age(name, report)
+    if not _has_nemo_2():
+        remedy = f"install 'nemo_toolkit[core]>=2.5,<2.8' or {_CONTAINERS}; of.build needs no NeMo"
+        _refuse("nemo_toolkit", f"this needs nemo.lightning, which only NeMo 2 has; {remedy}", report)
+    if megatron and release_of("megatron-core") >= (0, 17):
+        _refuse("megatron-core", f"NeMo 2 does not run on it; install 'megatron-core<0.17', or {_CONTAINERS}", report)
+    if megatron and () < release_of("megatron-core") < (0, 16) and release_of("numpy") >= (2,):
+        _refuse("numpy", "this megatron-core needs an older one; install 'numpy<2'", report)
+    if release_of("transformer-engine") and not _te_is_compiled():
+        remedy = "the bare wheel breaks Megatron's import; install 'transformer-engine[pytorch]'"
+        _refuse("transformer-engine", remedy, report)
+
+
+def check_for_nemos_own_megatron_module(report: Report) -> None:
+    if release_of("megatron-core") >= (0, 16):
+        remedy = "NeMo's own optimizer passes arguments that it lacks; select this package's, as in "
+        _refuse("megatron-core", remedy + "optim=distributed_fused_adam_with_cosine_annealing", report)
+
+
+def require_nemo(*, megatron: bool) -> None:
+    """Call it on the worker, before NeMo is imported: the versions there are the ones that count."""
+    report = Report()
+    check_for_nemo(report, megatron=megatron)
+    report.raise_problems()
+
+
+def optional_library(name: str, purpose: str) -> ModuleType:
+    """A dependency that an install with --no-deps may lack."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise refusal(f"installed {name}", None, f"{purpose} need it; run `pip install {name}` ({error})") from None
+
+
+def _refuse(name: str, remedy: str, report: Report) -> None:
+    report.error(f"installed {name}", metadata.version(name) if release_of(name) else None, remedy)
+
+
+def _has_nemo_2() -> bool:
+    spec = importlib.util.find_spec("nemo")
+    folders = spec.submodule_search_locations if spec else None
+    return any(Path(folder, "lightning/pytorch/optim").is_dir() for folder in folders or ())
+
+
+def _te_is_compiled() -> bool:
+    files = metadata.files("transformer-engine")
+    # A build from source holds its own libraries; an editable one lists almost nothing.
+    is_wheel_of_sources = any(file.name == "fused_adam.py" for file in files or ())
+    has_libraries = any(file.suffix == ".so" for file in files or ())
+    return bool(release_of("transformer-engine-torch")) or has_libraries or not is_wheel_of_sources
