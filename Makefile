@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TE_VERSIONS := 2.7.0 2.21.0
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 
-.PHONY: install dev demo lint test test-slow test-slurm bench
+.PHONY: install dev demo lint stubs test test-slow test-slurm bench
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev
@@ -33,6 +33,10 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+stubs: dev
+	$(BIN)/python tests/support/stubs.py
 
 test: dev
 	$(BIN)/pytest -m "not slow and not slurm"

@@ -3,7 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from optim_factories import stored_paths  # noqa: F401
+from optim_factories.core.checks import Beta, Count, NonNegative, Positive, Share
+from optim_factories.core.errors import OptimConfigError
+from optim_factories.core.schedule import Schedule, Span
+from optim_factories.core.update import MatrixPass, Pass, Step, Update
+from optim_factories.factories import generated
 from optim_factories.factories.executors import local, slurm
+from optim_factories.factories.generated import *  # noqa: F403
+from optim_factories.factories.megatron import distributed_fused_adam, megatron_sgd
 from optim_factories.factories.nemo_names import (
     distributed_fused_adam_with_cosine_annealing,
     pytorch_adam_with_cosine_annealing,
@@ -13,22 +21,7 @@ from optim_factories.factories.nemo_names import (
     te_adam_with_cosine_annealing,
     te_adam_with_flat_lr,
 )
-from optim_factories.factories.optimizers import (
-    adafactor,
-    adam,
-    adamw,
-    adan,
-    cpu_adam,
-    distributed_fused_adam,
-    fused_adam,
-    lamb,
-    lion,
-    megatron_sgd,
-    muon,
-    novograd,
-    sgd,
-    te_adam,
-)
+from optim_factories.factories.plugins import load_plugins, register_optimizer, register_schedule
 from optim_factories.factories.presets import (
     deepseek_v3_optim,
     llama2_7b_optim,
@@ -36,88 +29,74 @@ from optim_factories.factories.presets import (
     pythia_160m_optim,
     smollm2_135m_optim,
 )
-from optim_factories.factories.schedules import (
-    cosine_annealing,
-    cosine_restarts,
-    flat,
-    inverse_sqrt,
-    linear,
-    multistep,
-    param_rule,
-    phase,
-    phases,
-    polynomial,
-    wsd,
-)
-from optim_factories.plain import build, learning_rates
+from optim_factories.factories.registry import FACTORIES
+from optim_factories.factories.selection import load
+from optim_factories.hosts.plain import build, build_optimizer, build_scheduler, learning_rates
 from optim_factories.preflight.explain import Explanation, explain
 from optim_factories.preflight.plugin import CheckPlugin
 from optim_factories.preflight.validate import validate
-from optim_factories.settings.errors import OptimConfigError
 from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, launch, raise_if_failed
 
 if TYPE_CHECKING:
-    from optim_factories.modules.precision import ScaledFP16 as ScaledFP16
-    from optim_factories.optimizers.scaler import LossScaler as LossScaler
+    from optim_factories.hosts.precision import ScaledFP16 as ScaledFP16
+    from optim_factories.runtime.scaler import LossScaler as LossScaler
 
 __all__ = [
+    "Beta",
     "CheckPlugin",
+    "Count",
     "Explanation",
     "JobFailed",
+    "MatrixPass",
+    "NonNegative",
     "OptimConfigError",
-    "adafactor",
-    "adam",
-    "adamw",
-    "adan",
+    "Pass",
+    "Positive",
+    "Schedule",
+    "Share",
+    "Span",
+    "Step",
+    "Update",
     "build",
-    "cosine_annealing",
-    "cosine_restarts",
-    "cpu_adam",
+    "build_optimizer",
+    "build_scheduler",
     "deepseek_v3_optim",
     "distributed_fused_adam",
     "distributed_fused_adam_with_cosine_annealing",
     "explain",
-    "flat",
-    "fused_adam",
-    "inverse_sqrt",
-    "lamb",
     "launch",
     "learning_rates",
-    "linear",
-    "lion",
     "llama2_7b_optim",
+    "load",
     "local",
     "megatron_sgd",
-    "multistep",
-    "muon",
-    "novograd",
     "olmo2_7b_optim",
-    "param_rule",
-    "phase",
-    "phases",
-    "polynomial",
     "pythia_160m_optim",
     "pytorch_adam_with_cosine_annealing",
     "pytorch_adam_with_flat_lr",
     "pytorch_sgd_with_cosine_annealing",
     "pytorch_sgd_with_flat_lr",
     "raise_if_failed",
-    "sgd",
+    "register_optimizer",
+    "register_schedule",
     "slurm",
     "smollm2_135m_optim",
-    "te_adam",
     "te_adam_with_cosine_annealing",
     "te_adam_with_flat_lr",
     "train",
     "validate",
-    "wsd",
 ]
+__all__ += generated.__all__
 
-_LAZY = {"LossScaler": "optim_factories.optimizers.scaler", "ScaledFP16": "optim_factories.modules.precision"}
+_LAZY = {"LossScaler": "optim_factories.runtime.scaler", "ScaledFP16": "optim_factories.hosts.precision"}
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
+    if not name.startswith("_") and name not in FACTORIES:
+        load_plugins()
+    if name in FACTORIES:
+        return FACTORIES[name].factory
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,7 @@ from typing import Annotated, List, Optional
 
 import typer
 
+from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.factories.files import save_config
 from optim_factories.factories.selection import Selected, select
 from optim_factories.preflight.explain import explain
@@ -18,7 +19,6 @@ from optim_factories.preflight.listing import factory_rows
 from optim_factories.preflight.plot import plot
 from optim_factories.preflight.render import table
 from optim_factories.preflight.validate import inspect_config
-from optim_factories.settings.errors import OptimConfigError, refusal
 
 app = typer.Typer(
     help="See an optimizer config before launching it. A config names code to import: trust it like a script.",

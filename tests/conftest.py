@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import sys
 import tempfile
@@ -21,6 +22,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
+            item.add_marker(pytest.mark.skip(reason="needs the Triton that `make test-triton` puts on the path"))
         if item.get_closest_marker("slurm") and "OPTIM_TEST_CLUSTER" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the cluster that `make test-slurm` starts"))
 
@@ -32,6 +35,9 @@ def pytest_unconfigure():
 @pytest.fixture
 def logged(caplog):
     """logged(text): the package's log lines that contain the text."""
+    from optim_factories.core.log import warn_once
+
+    warn_once.cache_clear()
     return lambda text="": [
         r.getMessage() for r in caplog.records if r.name == "optim_factories" and text in r.getMessage()
     ]
@@ -43,3 +49,20 @@ def _readable_stdin(monkeypatch):
     with open(os.devnull) as empty:
         monkeypatch.setattr(sys, "stdin", empty)
         yield
+
+
+@pytest.fixture
+def own_registry():
+    """What a test registers is forgotten after it."""
+    import catalogue
+
+    from optim_factories.core.schedule import SCHEDULES
+    from optim_factories.core.update import OPTIMIZERS
+    from optim_factories.factories.registry import FACTORIES
+
+    registries = (OPTIMIZERS, SCHEDULES, FACTORIES, catalogue.REGISTRY)
+    before = [dict(registry) for registry in registries]
+    yield
+    for registry, entries in zip(registries, before, strict=True):
+        registry.clear()
+        registry.update(entries)

@@ -12,13 +12,15 @@ PRINTS = {
     "parameter_groups.py": "layers.0.*, no_decay",
     "phases_in_tokens.py": "95,000 1e-05 phase 2: hold",
     "fp16_loss_scaling.py": "loss 0.00 at scale",
+    "own_optimizer.py": "loss 0.00",
     "resume_with_a_new_rate.py": "update 50 uses lr 1.5e-05",
 }
 
 
 @pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.usefixtures("own_registry")
 def test_script(script, capsys):
-    runpy.run_path(str(ROOT / "examples" / script))
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     assert PRINTS[script] in " ".join(capsys.readouterr().out.split())
 
 

@@ -6,6 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import nemo_run as run
 import pytest
 import torch
 from support.megatron import as_recipe, fit
@@ -21,9 +22,27 @@ def run_script(name, monkeypatch, *arguments):
     runpy.run_path(str(RECIPES / name))["main"]()
 
 
-def test_every_recipe_has_the_check_plugin():
-    scripts = list(RECIPES.glob("*.py"))
-    assert len(scripts) == 4 and all("plugins=[of.CheckPlugin()]" in script.read_text() for script in scripts)
+ARGUMENTS = {
+    "hf_finetune.py": ["--fallback"],
+    "llama3_8b_lora.py": ["--dryrun"],
+    "llama3_8b_pretrain.py": ["--account", "lab", "--container", "/nemo.sqsh", "--results", "/scratch", "--dryrun"],
+    "lr_sweep.py": [],
+}
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in RECIPES.glob("*.py")))
+def test_every_recipe_has_the_check_plugin(script, monkeypatch, tmp_path):
+    real = of.CheckPlugin.setup
+
+    def with_a_bad_override(self, task, executor):
+        task.optim.lr_mult = -1
+        real(self, task, executor)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(of.CheckPlugin, "setup", with_a_bad_override)
+    monkeypatch.setattr(run.Experiment, "run", lambda *_, **__: pytest.fail("it was submitted unchecked"))
+    with pytest.raises(of.OptimConfigError, match="lr_mult=-1"):
+        run_script(script, monkeypatch, *ARGUMENTS[script])
 
 
 def test_pretraining_writes_a_multi_node_script(monkeypatch, capsys):

@@ -4,7 +4,7 @@ import dataclasses
 
 import nemo_run as run
 
-from optim_factories.settings.errors import refusal
+from optim_factories.core.errors import refusal
 
 
 def ssh_tunnel(host: str, port: int | None, **options: str | None) -> run.SSHTunnel:

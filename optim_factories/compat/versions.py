@@ -7,7 +7,7 @@ from types import ModuleType
 
 from packaging.version import Version
 
-from optim_factories.settings.errors import Report, refusal
+from optim_factories.core.errors import Report, refusal
 
 OLDEST = {"torch": (2, 8), "nemo_toolkit": (2, 5), "megatron-core": (0, 14), "transformers": (4, 53)}
 _CONTAINERS = "use a NeMo container from 25.09 to 26.02"

@@ -15,12 +15,13 @@ from fiddle import daglish
 from nemo_run.cli import cli_parser
 from nemo_run.config import get_type_namespace
 
+from optim_factories.core.errors import OptimConfigError, Report, refusal, suggest
+from optim_factories.core.groups import ParamRule
+from optim_factories.core.megatron import CHECKS as MEGATRON_CHECKS
 from optim_factories.factories.files import RECORD_LISTS, read_file
+from optim_factories.factories.plugins import load_plugins
 from optim_factories.factories.registry import OPTIM_NAMESPACES, SCHEDULE_NAMESPACES, gathering_problems
-from optim_factories.settings.errors import OptimConfigError, Report, refusal, suggest
-from optim_factories.settings.fields import FIELDS
-from optim_factories.settings.groups import ParamRule
-from optim_factories.settings.schedule import Phase
+from optim_factories.schedules.phases import Phase
 from optim_factories.targets.modules import param_rule
 from optim_factories.targets.schedules import phase
 
@@ -69,7 +70,7 @@ def _component(key: str, path: str, section: str | None) -> Any:
 
 
 def from_mapping(content: Any, key: str = "") -> list[Assignment]:
-    if not isinstance(content, dict) or key.endswith("env_vars"):
+    if not isinstance(content, dict) or key.endswith(("env_vars", "optimizer_fn.options")):
         return [Assignment(key, _finished(content, key))]
     if "_factory_" in content:
         head = [Assignment(key, str(content["_factory_"]))]
@@ -102,7 +103,7 @@ def _finished(value: Any, key: str) -> Any:
     return value
 
 
-def apply(root: Any, assignments: list[Assignment], report: Report) -> None:
+def apply(root: run.Config, assignments: list[Assignment], report: Report) -> None:
     """Values are checked later, by `validate`, so that one bad value does not hide the rest."""
     failed: list[str] = []
     with gathering_problems(report):
@@ -115,7 +116,7 @@ def apply(root: Any, assignments: list[Assignment], report: Report) -> None:
                     failed.append(assignment.key + ".")
 
 
-def _assign(root: Any, assignment: Assignment, prefix: str, report: Report) -> None:
+def _assign(root: run.Config, assignment: Assignment, prefix: str, report: Report) -> None:
     *parents, name = assignment.key.split(".")
     field, value, owner = prefix + assignment.key, assignment.value, root
     try:
@@ -140,7 +141,7 @@ def _assign(root: Any, assignment: Assignment, prefix: str, report: Report) -> N
         _parse_with_nemo_run(owner, name, assignment, field, annotation)
 
 
-def _parse_with_nemo_run(owner: Any, name: str, assignment: Assignment, field: str, annotation: Any) -> None:
+def _parse_with_nemo_run(owner: run.Config, name: str, assignment: Assignment, field: str, annotation: Any) -> None:
     parser_log = logging.getLogger(cli_parser.__name__)
     was_disabled, parser_log.disabled = parser_log.disabled, True
     cli_parser.parse_value.cache_clear()  # two configs must not share a parsed list or Config
@@ -151,7 +152,7 @@ def _parse_with_nemo_run(owner: Any, name: str, assignment: Assignment, field: s
         if not isinstance(error.__cause__, (cli_parser.CLIException, type(None))):
             remedy += f" ({error.__cause__})"
         try:
-            FIELDS.get(name, str)(assignment.value)
+            getattr(fdl.get_callable(owner), "checks", MEGATRON_CHECKS).get(name, str)(assignment.value)
         except ValueError as explained:
             remedy = str(explained)
         raise refusal(field, assignment.value, remedy) from None
@@ -163,6 +164,7 @@ def _call(text: str, name: str, field: str, report: Report) -> Any:
     match = _CALL.fullmatch(text.strip())
     if match is None:
         raise refusal(field, text, "write a factory's name, or name(key=value, ...)")
+    load_plugins()
     known = {key[1]: fn for space in reversed(_NAMESPACES[name]) for key, fn in catalogue._get_all((space,)).items()}
     factory = known.get(match[1])
     if factory is None and "." in match[1]:
@@ -204,7 +206,7 @@ def _split(text: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _nearest(key: str, root: Any) -> str:
+def _nearest(key: str, root: run.Config) -> str:
     paths = [
         f"{daglish.path_str(path)}.{name}".lstrip(".")
         for value, path in daglish.iterate(root)

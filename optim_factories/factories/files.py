@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from optim_factories.compat.versions import optional_library
-from optim_factories.settings.errors import refusal
+from optim_factories.core.errors import refusal
 
 LARGEST_FILE = 256 * 1024
 DEEPEST_NESTING = 20

@@ -4,11 +4,12 @@ from typing import Any
 
 import nemo_run as run
 
-from optim_factories.factories.optimizers import adamw, distributed_fused_adam
-from optim_factories.factories.registry import optimizer_factory
-from optim_factories.factories.schedules import cosine_annealing, phase, phases, wsd
-from optim_factories.settings.errors import refusal
-from optim_factories.targets.types import Count, Optim
+from optim_factories.core.checks import Count, Precision
+from optim_factories.core.errors import refusal
+from optim_factories.factories.generated import adamw, cosine_annealing, phase, phases, wsd
+from optim_factories.factories.megatron import distributed_fused_adam
+from optim_factories.factories.registry import EVERYWHERE, optimizer_factory
+from optim_factories.targets.types import Optim
 
 _BF16 = "bf16-mixed"
 _USUAL: dict[str, Any] = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.1, "clip_grad": 1.0}
@@ -23,8 +24,8 @@ def _adamw(megatron: bool, precision: str, **published: Any) -> run.Config[Optim
     return adamw(**settings)
 
 
-@optimizer_factory("megatron", "pytorch")
-def pythia_160m_optim(megatron: bool = True, precision: str = _BF16) -> run.Config[Optim]:
+@optimizer_factory("preset", EVERYWHERE)
+def pythia_160m_optim(megatron: bool = True, precision: Precision = _BF16) -> run.Config[Optim]:
     """Pythia-160M: cosine from 6e-4 to 6e-5 over 143,000 steps.
 
     Source: EleutherAI/pythia, models/160M/pythia-160m.yml.
@@ -33,9 +34,9 @@ def pythia_160m_optim(megatron: bool = True, precision: str = _BF16) -> run.Conf
     return _adamw(megatron, precision, lr=6e-4, lr_scheduler=cosine_annealing(warmup_ratio=0.01, max_steps=143_000))
 
 
-@optimizer_factory("megatron", "pytorch")
+@optimizer_factory("preset", EVERYWHERE)
 def olmo2_7b_optim(
-    megatron: bool = True, precision: str = _BF16, tokens_per_step: Count = 1024 * 4096
+    megatron: bool = True, precision: Precision = _BF16, tokens_per_step: Count = 1024 * 4096
 ) -> run.Config[Optim]:
     """OLMo 2 7B, stage 1: cosine from 3e-4 to 3e-5 over 5T tokens.
 
@@ -46,8 +47,8 @@ def olmo2_7b_optim(
     return _adamw(megatron, precision, lr=3e-4, lr_scheduler=schedule, no_decay="embeddings")
 
 
-@optimizer_factory("megatron", "pytorch")
-def smollm2_135m_optim(megatron: bool = True, precision: str = _BF16) -> run.Config[Optim]:
+@optimizer_factory("preset", EVERYWHERE)
+def smollm2_135m_optim(megatron: bool = True, precision: Precision = _BF16) -> run.Config[Optim]:
     """SmolLM2-135M: 3e-3, then linearly to 0 over the last 400,000 of 2M steps.
 
     Source: huggingface/smollm, text/pretraining/smollm2/config_smollm2_135M.yaml.
@@ -57,8 +58,8 @@ def smollm2_135m_optim(megatron: bool = True, precision: str = _BF16) -> run.Con
     return _adamw(megatron, precision, lr=3e-3, weight_decay=0.01, lr_scheduler=schedule)
 
 
-@optimizer_factory("megatron", "pytorch")
-def llama2_7b_optim(megatron: bool = True, precision: str = _BF16) -> run.Config[Optim]:
+@optimizer_factory("preset", EVERYWHERE)
+def llama2_7b_optim(megatron: bool = True, precision: Precision = _BF16) -> run.Config[Optim]:
     """Llama 2 7B: cosine from 3e-4 to 3e-5 over the run.
 
     Source: arXiv 2307.09288, section 2.2 and table 1.
@@ -67,9 +68,9 @@ def llama2_7b_optim(megatron: bool = True, precision: str = _BF16) -> run.Config
     return _adamw(megatron, precision, lr=3e-4, eps=1e-5, lr_scheduler=cosine_annealing(warmup_steps=2000))
 
 
-@optimizer_factory("megatron", "pytorch")
+@optimizer_factory("preset", EVERYWHERE)
 def deepseek_v3_optim(
-    megatron: bool = True, precision: str = _BF16, tokens_per_step: Count = 15_360 * 4096
+    megatron: bool = True, precision: Precision = _BF16, tokens_per_step: Count = 15_360 * 4096
 ) -> run.Config[Optim]:
     """DeepSeek-V3: 2.2e-4 to 10T tokens, cosine to 2.2e-5, then 7.3e-6 at the end of 14.8T.
 

@@ -5,39 +5,46 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec
 
 import nemo_run as run
 from nemo_run.config import get_type_namespace
 
-from optim_factories.factories.compose import SharedOptions
-from optim_factories.schedules.plan import check_floor, needs_length, plan_curve
-from optim_factories.settings.catalogue import Path
-from optim_factories.settings.errors import OptimConfigError, Report
-from optim_factories.settings.fields import FIELDS, Check, check_fields
-from optim_factories.settings.resolve import resolve
-from optim_factories.settings.schedule import ScheduleSettings, resolve_schedule
-from optim_factories.targets import modules
-from optim_factories.targets.types import Optim, Schedule
+from optim_factories.core.calls import Function
+from optim_factories.core.checks import check_fields
+from optim_factories.core.curve import check_floor, needs_length, plan_curve
+from optim_factories.core.errors import OptimConfigError, Report
+from optim_factories.core.resolve import resolve
+from optim_factories.core.schedule import Schedule
+from optim_factories.core.settings import resolve_schedule
+from optim_factories.factories.compose import shared_parameters
+from optim_factories.targets import modules, types
+from optim_factories.targets.signatures import parseable
 
 Arguments = ParamSpec("Arguments")
-Factory = TypeVar("Factory", bound=Callable[..., Any])
+ConfigCheck = Callable[[run.Config, Report], None]
 
 # NeMo-Run looks factories up by a parameter's exact type. Naming NeMo's types saves importing them.
 _NEMO = "nemo.lightning.pytorch.optim"
-OPTIM_NAMESPACES = (get_type_namespace(Optim), f"{_NEMO}.base.OptimizerModule")
-SCHEDULE_NAMESPACES = (get_type_namespace(Schedule), f"{_NEMO}.base.LRSchedulerModule")
-_PATH_NAMESPACES = {
-    "pytorch": f"{_NEMO}.pytorch.PytorchOptimizerModule",
-    "megatron": f"{_NEMO}.megatron.MegatronOptimizerModule",
-}
-_ROOTS: dict[Path, Callable] = {
-    "pytorch": modules.pytorch_optimizer_module,
-    "megatron": modules.megatron_optimizer_module,
-}
+OPTIM_NAMESPACES = (get_type_namespace(types.Optim), f"{_NEMO}.base.OptimizerModule")
+SCHEDULE_NAMESPACES = (get_type_namespace(types.Schedule), f"{_NEMO}.base.LRSchedulerModule")
+_MEGATRON_NAMESPACE = f"{_NEMO}.megatron.MegatronOptimizerModule"
+_PYTORCH_NAMESPACE = f"{_NEMO}.pytorch.PytorchOptimizerModule"
+
+EVERYWHERE = "Megatron, DDP, FSDP2"
+MEGATRON_ONLY = "Megatron; needs a GPU"
 _gathering: ContextVar[Report | None] = ContextVar("gathering", default=None)
+
+
+class Listed(NamedTuple):
+    kind: str
+    where: str
+    factory: Callable
+
+
+FACTORIES: dict[str, Listed] = {}
 
 
 @contextlib.contextmanager
@@ -51,21 +58,20 @@ def gathering_problems(report: Report) -> Iterator[None]:
 
 
 def register(
-    function: Factory,
-    signature: inspect.Signature,
-    namespaces: tuple[str, ...],
-    check_config: Callable[[Any, Report], None] | None,
-    checks: Mapping[str, Check] = FIELDS,
-) -> Factory:
+    function: Any, kind: str, where: str, namespaces: tuple[str, ...], check_config: ConfigCheck | None
+) -> Any:
+    """`function` has been through `parseable`."""
+    signature = inspect.signature(function)
+
     @functools.wraps(function)
-    def factory(*args: Any, **kwargs: Any) -> Any:
+    def factory(*args: object, **kwargs: object) -> run.Config:
         try:
             given = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"{function.__name__}(): {error}") from None
         gathering = _gathering.get()
         report = gathering or Report()
-        checked = check_fields(given, "", report, checks)
+        checked = check_fields(given, "", report, function.checks)
         try:
             if gathering is None:
                 report.raise_problems()
@@ -80,6 +86,7 @@ def register(
 
     factory.__signature__ = signature.replace(return_annotation=run.Config[Any])  # type: ignore[attr-defined]
     registered = [run.cli.factory(factory, namespace=namespace) for namespace in namespaces]
+    FACTORIES[function.__name__] = Listed(kind, where, registered[0])
     return registered[0]
 
 
@@ -90,29 +97,28 @@ def _show_if_swallowed(name: str, error: OptimConfigError) -> None:
         print("(NeMo-Run reports this below as a parse error.)", file=sys.stderr)
 
 
-def optimizer_factory(*paths: Path, **shared_defaults: Any) -> Callable[[Factory], Factory]:
-    """Register an optimizer factory. The parser needs every argument spelled out, so `**shared` is expanded."""
+def optimizer_factory(kind: str, where: str, **shared_defaults: object) -> Callable[[Function], Function]:
+    """Registers a factory of whole optimizer configs. Its `**shared` becomes the shared options."""
 
-    def decorate(function: Factory) -> Factory:
-        signature = inspect.signature(function)
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function if hasattr(function, "checks") else parseable(function))
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         if len(parameters) < len(signature.parameters):
-            root = {**inspect.signature(_ROOTS["pytorch"]).parameters, **inspect.signature(_ROOTS[paths[0]]).parameters}
-            parameters += [
-                root[name].replace(kind=root[name].KEYWORD_ONLY, default=shared_defaults.get(name, root[name].default))
-                for name in SharedOptions.__annotations__
-            ]
-        namespaces = (*OPTIM_NAMESPACES, *(_PATH_NAMESPACES[path] for path in paths))
-        return register(function, signature.replace(parameters=parameters), namespaces, _check_optimizer)
+            function.__signature__ = signature.replace(parameters=parameters + shared_parameters(**shared_defaults))
+        function.checks = vars(modules.pytorch_optimizer_module)["checks"] | function.checks
+        exact_types = [_MEGATRON_NAMESPACE] * ("Megatron" in where) + [_PYTORCH_NAMESPACE] * (where != MEGATRON_ONLY)
+        return register(function, kind, where, (*OPTIM_NAMESPACES, *exact_types), _check_optimizer)
 
     return decorate
 
 
 def config_factory(
-    target: Callable[Arguments, Any],
+    target: Callable[Arguments, object],
+    kind: str,
+    where: str,
     namespaces: tuple[str, ...],
-    check_config: Callable[[Any, Report], None] | None = None,
-    checks: Mapping[str, Check] = FIELDS,
+    check_config: ConfigCheck | None = None,
+    name: str | None = None,
 ) -> Callable[Arguments, run.Config]:
     """The factory that takes exactly its target's arguments."""
 
@@ -120,24 +126,22 @@ def config_factory(
     def configure(*args: Arguments.args, **kwargs: Arguments.kwargs) -> run.Config:
         return run.Config(target, *args, bind_args=False, **kwargs)
 
-    return register(configure, inspect.signature(target), namespaces, check_config, checks)
+    configure.__name__ = name or target.__name__
+    return register(configure, kind, where, namespaces, check_config)
 
 
-def _check_optimizer(config: Any, report: Report) -> None:
+def _check_optimizer(config: run.Config, report: Report) -> None:
     settings = resolve(config, report)
-    if not report.problems and settings.schedule.foreign is None:
-        check_floor(settings.schedule, settings.optimizer.lr, report)
-        _check_own_length(settings.schedule, report)
+    if not report.problems and (shape := settings.schedule.shape):
+        check_floor(shape, settings.optimizer.lr, report)
+        _check_own_length(shape, report)
 
 
-def check_schedule(config: Any, report: Report) -> None:
-    settings = resolve_schedule(config, report)
-    if not report.problems:
-        _check_own_length(settings, report)
+def check_schedule(config: run.Config, report: Report) -> None:
+    if shape := resolve_schedule(config, report).shape:
+        _check_own_length(shape, report)
 
 
-def _check_own_length(settings: ScheduleSettings, report: Report) -> None:
-    # Lists are set by a dotted override after the call, so their absence is no error yet.
-    awaits_list = settings.name in ("multistep", "phases") and not {"milestones", "phases"} & settings.options.keys()
-    if not (needs_length(settings) or awaits_list):
-        plan_curve(settings, sys.float_info.max, None, report)
+def _check_own_length(shape: Schedule, report: Report) -> None:
+    if not (needs_length(shape) or (shape.awaits and getattr(shape, shape.awaits) is None)):
+        plan_curve(shape, sys.float_info.max, None, report)

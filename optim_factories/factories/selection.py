@@ -1,21 +1,23 @@
 """Reads one or more optimizer configs from a command line of arguments and files."""
 
+import os
 import re
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Any, Optional, Union
 
 import nemo_run as run
 
+from optim_factories.core.errors import Report
+from optim_factories.core.resolve import resolve
 from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
 from optim_factories.factories.files import read_file
-from optim_factories.settings.errors import Report
-from optim_factories.targets.types import Count, Optim
+from optim_factories.targets.types import Optim
 
 _LENGTH_KEYS = ("max_steps", "trainer.max_steps")
 _FILE_NAME = re.compile(r"(?![\w.\[\]]+[-+*/]?=).*\.(ya?ml|json|toml)", re.IGNORECASE | re.DOTALL)
 
 
-def _selection(optim: Optional[Optim] = None, max_steps: Optional[Count] = None) -> None:
+def _selection(optim: Optional[Optim] = None, max_steps: Union[int, float, None] = None) -> None:
     """What can be set."""
 
 
@@ -42,6 +44,16 @@ def select(arguments: list[str], files: list[str]) -> list[Selected]:
         else:
             (sources[-1][1] if len(sources) > len(files) else shared).append(argument)
     return [_read(file, shared, own) for file, own in sources or [(None, [])]]
+
+
+def load(path: str | os.PathLike) -> run.Config:
+    """The optimizer config in a YAML, JSON or TOML file. It names code to import, so trust it as you would a script."""
+    selected = _read(os.fspath(path), [], [])
+    if selected.optim is not None:
+        with selected.report.collecting():
+            resolve(selected.optim, selected.report)
+    selected.report.raise_problems()
+    return selected.optim
 
 
 def _read(file: str | None, shared: list[str], own: list[str]) -> Selected:

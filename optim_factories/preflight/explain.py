@@ -3,13 +3,13 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from optim_factories.plain import with_built_conditions
+from optim_factories.core.checks import Count, Precision, check_value
+from optim_factories.core.curve import Curve
+from optim_factories.core.errors import Report
+from optim_factories.core.resolve import Settings
 from optim_factories.preflight.render import render
 from optim_factories.preflight.validate import Inspection, inspect_config
-from optim_factories.schedules.curves import Curve
-from optim_factories.settings.errors import Report
-from optim_factories.settings.fields import check_fields
-from optim_factories.settings.resolve import Settings
+from optim_factories.runtime.assemble import with_built_conditions
 
 _SAMPLES = 400
 _EXAMPLE_NAMES = 3
@@ -39,11 +39,11 @@ class Explanation:
         return asdict(self)
 
     def __repr__(self) -> str:
-        return render(self)
+        return render(self.to_dict())
 
 
 def explain(
-    config: Any, model: Any = None, max_steps: int | None = None, *, world_size: int = 1, dtype: str | None = None
+    config: object, model: object = None, max_steps: int | None = None, *, world_size: int = 1, dtype: str | None = None
 ) -> Explanation:
     """Explain an optimizer config or a recipe, ours or NeMo's. Raises OptimConfigError as `validate` does.
 
@@ -51,9 +51,9 @@ def explain(
     the recipe's precision implies). It adds the parameter groups and the memory per rank for `world_size`.
     """
     report = Report()
-    ranks = check_fields({"world_size": world_size}, "", report).get("world_size", 1)
+    ranks = check_value("world_size", world_size, Count, report)
     found = inspect_config(config, max_steps, report)
-    dtype = check_fields({"precision": dtype or _parameter_dtype(found)}, "", report).get("precision", "fp32")
+    dtype = str(check_value("precision", dtype or _parameter_dtype(found), Precision, report))
     report.raise_problems()
     settings, curve, optimizer = found.settings, found.curve, found.settings.optimizer
     steps = found.steps if settings.schedule.interval == "step" else None
@@ -109,11 +109,11 @@ def _sample_steps(steps: int, key_steps: dict[int, str]) -> list[int]:
 
 
 def _with_model(
-    explanation: Explanation, settings: Settings, model: Any, dtype: str, world_size: int, report: Report
+    explanation: Explanation, settings: Settings, model: object, dtype: str, world_size: int, report: Report
 ) -> Explanation:
     import torch
 
-    from optim_factories.optimizers.groups import group_parameters
+    from optim_factories.groups.roles import entries_of, group_parameters
     from optim_factories.preflight.memory import state_bytes
     from optim_factories.preflight.models import meta_model
 
@@ -121,7 +121,7 @@ def _with_model(
         model = meta_model(str(model), dtype)
         if settings.path == "megatron":
             report.warn("These are the Hugging Face names; under Megatron, param_rules match Megatron's own.")
-    groups = group_parameters(model, with_built_conditions(settings), report)
+    groups = group_parameters(model, entries_of(model), with_built_conditions(settings), report)
     report.raise_problems()
     rows = [
         {
@@ -135,5 +135,5 @@ def _with_model(
         for group in groups
         if group["params"]
     ]
-    memory = state_bytes(settings.optimizer, groups, world_size)
+    memory = state_bytes(settings, groups, world_size)
     return replace(explanation, groups=rows, world_size=world_size, memory=memory)

@@ -1,59 +1,51 @@
 """Bytes of optimizer state on the fullest rank: moments and master weights, not weights, gradients or counters."""
 
 import math
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from optim_factories.optimizers.base import LOW_PRECISION
-from optim_factories.optimizers.create import optimizer_class
-from optim_factories.settings.optimizer import OptimizerSettings
-
-_MOMENTS = {"adam": 2, "lamb": 2, "novograd": 1, "lion": 1, "adan": 4, "muon": 2, "sgd": 1, "adafactor": 1}
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
+from optim_factories.core.resolve import Settings
+from optim_factories.core.settings import OptimizerSettings
+from optim_factories.core.update import Update
+from optim_factories.runtime.batch import MASTER, Group, keeps_master, working_dtype
 
 
-def state_bytes(optimizer: OptimizerSettings, groups: list[dict[str, Any]], world_size: int) -> dict[str, int]:
-    """By how the run is parallel. Empty for an optimizer that is not in the catalogue."""
-    if optimizer.spec is None:
+def state_bytes(settings: Settings, groups: list[Group], world_size: int) -> dict[str, int]:
+    """By how the run is parallel. Empty for an optimizer whose arithmetic is not known here."""
+    optimizer, update = settings.optimizer, settings.optimizer.update
+    if update is None:
         return {}
-    params = [(param, group.get("use_muon", False)) for group in groups for param in group["params"]]
-    if optimizer.spec.path == "megatron":
+    if settings.path == "megatron":
         ranks = world_size if optimizer.options["use_distributed_optimizer"] else 1
-        return {"Megatron": math.ceil(sum(p.numel() for p, _ in params) / ranks) * _megatron_bytes(optimizer)}
+        count = sum(param.numel() for group in groups for param in group["params"])
+        return {"Megatron": math.ceil(count / ranks) * _megatron_bytes(optimizer)}
+    updates = [update if group.get(update.matrix_key or "", True) else update.for_the_rest() for group in groups]
+    params = [(own, param) for own, group in zip(updates, groups, strict=True) for param in group["params"]]
     return {
-        name: sum(_tensor_bytes(optimizer, param, on_muon, shards) for param, on_muon in params)
+        name: sum(_tensor_bytes(own, param, shards) for own, param in params)
         for name, shards in (("DDP", 1), ("FSDP2", world_size))
     }
 
 
-def _adam_bytes(options: Any) -> int:
-    return sum(_BYTES[options.get(key, "float32")] for key in ("exp_avg_dtype", "exp_avg_sq_dtype"))
+def _width(dtype_name: str) -> int:
+    return getattr(torch, dtype_name).itemsize
 
 
 def _megatron_bytes(optimizer: OptimizerSettings) -> int:
     options = optimizer.options
-    moments = _adam_bytes(options) if "betas" in options else 4 * bool(options["momentum"])
-    return moments + (options["precision"] != "fp32") * _BYTES[options.get("main_params_dtype", "float32")]
+    if "betas" in options:
+        moments = sum(_width(options.get(key, "float32")) for key in ("exp_avg_dtype", "exp_avg_sq_dtype"))
+    else:
+        moments = 4 * bool(options["momentum"])
+    return moments + (options["precision"] != "fp32") * _width(options.get("main_params_dtype", "float32"))
 
 
-def _tensor_bytes(optimizer: OptimizerSettings, param: Tensor, on_muon: bool, shards: int) -> int:
-    assert optimizer.spec is not None
-    options, rule = optimizer.options, optimizer.spec.rule
-    rows = param.shape[0] if param.ndim else 1
+def _tensor_bytes(update: Update, param: Tensor, shards: int) -> int:
+    shape, narrow, width = tuple(param.shape), update.narrow_state(), working_dtype(update, param).itemsize
+    rows = shape[0] if shape else 1
     elements = param.numel() // max(rows, 1) * math.ceil(rows / shards)
-    low = param.dtype in LOW_PRECISION
-    widened = low and (options.get("master_weights") or optimizer_class(optimizer, optimizer.backend).always_fp32_state)
-    width = 4 if widened else param.element_size()
-    # cpu_adam also copies fp32 weights that live on a GPU, which is what a meta model stands for.
-    has_master = options.get("master_weights") and (low or (optimizer.name == "cpu_adam" and not param.is_cpu))
-    master_width = 2 if options.get("store_param_remainders") else _BYTES[options.get("master_weight_dtype", "float32")]
-    master = elements * master_width if has_master else 0
-
-    if optimizer.name == "te_adam" and width == 4:
-        return master + elements * _adam_bytes(options)
-    if rule == "adafactor" and param.ndim > 1:  # the factors are not sharded
-        return master + width * math.prod(param.shape[:-2]) * (param.shape[-2] + param.shape[-1])
-    if rule == "sgd" and not options.get("momentum") and optimizer.backend == "torch":
-        return master
-    return master + elements * width * (_MOMENTS[rule] + bool(options.get("amsgrad")) - on_muon)
+    # A meta model stands for one on a GPU, whose fp32 weights an update on the host copies too.
+    keys = (*update.state_for(shape), *[MASTER] * keeps_master(update, param))
+    statistics = sum(math.prod(size) for size in update.statistics_for(shape).values() if size)
+    return elements * sum(_width(narrow[key]) if key in narrow else width for key in keys) + statistics * width

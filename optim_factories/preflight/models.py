@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from optim_factories.compat.versions import optional_library
-from optim_factories.settings.errors import refusal
+from optim_factories.core.errors import refusal
 
 
 def from_hub(auto_class: Any, name: str, **options: Any) -> Any:

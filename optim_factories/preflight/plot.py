@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from optim_factories.compat.versions import optional_library
+from optim_factories.core.errors import refusal
 from optim_factories.preflight.explain import Explanation
-from optim_factories.settings.errors import refusal
 
 
 def plot(labelled: Sequence[tuple[str, Explanation]], path: Path) -> None:

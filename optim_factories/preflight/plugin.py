@@ -3,23 +3,22 @@
 import os
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
 
 import nemo_run as run
 
-from optim_factories.preflight.recipe import has_optimizer, is_bundled_job
+from optim_factories.core.calls import read_call
+from optim_factories.core.errors import Report
+from optim_factories.preflight.job import check_ranks, is_bundled_job, resolve_job
+from optim_factories.preflight.recipe import has_optimizer
 from optim_factories.preflight.validate import Workers, inspect_config
-from optim_factories.settings.calls import read_call
-from optim_factories.settings.errors import Report
-from optim_factories.training.cluster import check_executor
-from optim_factories.training.job import check_ranks, resolve_job
+from optim_factories.targets.cluster import check_executor
 
 
 @dataclass(kw_only=True)
 class CheckPlugin(run.Plugin):
     """Refuses a task whose optimizer would fail or mislead, before it is queued. On `nemo`: run.plugins=check_optim."""
 
-    def setup(self, task: Any, executor: Any) -> None:
+    def setup(self, task: run.Partial, executor: run.Executor) -> None:
         report = Report()
         check_submission(task, executor, report)
         if not has_optimizer(task):
@@ -33,7 +32,7 @@ def check_optim() -> run.Config[run.Plugin]:
     return run.Config(CheckPlugin)
 
 
-def check_submission(task: Any, executor: Any, report: Report) -> None:
+def check_submission(task: run.Partial, executor: run.Executor, report: Report) -> None:
     check_executor(executor, report)
     if has_optimizer(task):
         inspect_config(task, None, report, _workers_of(executor))
@@ -41,14 +40,14 @@ def check_submission(task: Any, executor: Any, report: Report) -> None:
         _check_job_placement(task, executor, report)
 
 
-def _workers_of(executor: Any) -> Workers:
+def _workers_of(executor: run.Executor) -> Workers:
     if executor is None or isinstance(executor, run.LocalExecutor):
         return "here"
     return "container" if getattr(executor, "container_image", None) else "unknown"
 
 
-def _check_job_placement(task: Any, executor: Any, report: Report) -> None:
-    job = resolve_job(read_call(task).arguments, Report())  # its own problems are reported with the recipe's
+def _check_job_placement(task: run.Partial, executor: run.Executor, report: Report) -> None:
+    job = resolve_job(read_call(task), Report())  # its own problems are reported with the recipe's
     if job is None:
         return
     is_slurm = isinstance(executor, run.SlurmExecutor)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from optim_factories.settings.calls import read_call
-from optim_factories.settings.errors import Report, refusal
-from optim_factories.settings.fields import check_fields
-from optim_factories.settings.megatron import LOSS_SCALE_DEFAULTS
-from optim_factories.training.job import default_optim, resolve_job, train
+from optim_factories.core.calls import read_call
+from optim_factories.core.checks import Count, Precision, check_value
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.megatron import LOSS_SCALE_DEFAULTS
+from optim_factories.preflight.job import default_optim, is_bundled_job, resolve_job
 
 _PLUGIN_PRECISIONS = ("bf16", "bf16-mixed", "16", "16-mixed", "fp16", "fp16-mixed", "32", "fp32", "32-true")
 
@@ -16,7 +16,7 @@ _PLUGIN_PRECISIONS = ("bf16", "bf16-mixed", "16", "16-mixed", "fp16", "fp16-mixe
 class Run:
     """None means that it is not known."""
 
-    optim: Any
+    optim: object
     max_steps: int | None = None
     endless: bool = False
     megatron_strategy: bool | None = None
@@ -25,23 +25,19 @@ class Run:
     gradient_clip_val: float | None = None
 
 
-def is_bundled_job(task: Any) -> bool:
-    return getattr(task, "__fn_or_cls__", None) is train
-
-
-def has_optimizer(task: Any) -> bool:
+def has_optimizer(task: object) -> bool:
     return is_bundled_job(task) or _optim_of(task) is not None
 
 
-def _optim_of(recipe: Any) -> Any:
+def _optim_of(recipe: object) -> object:
     return getattr(recipe, "optim", None) or getattr(getattr(recipe, "model", None), "optim", None)
 
 
-def read_run(subject: Any, report: Report) -> Run:
+def read_run(subject: object, report: Report) -> Run:
     """`subject` is an optimizer config, a NeMo recipe or the bundled job."""
     arguments = read_call(subject).arguments
     if is_bundled_job(subject):
-        job, optim = resolve_job(arguments, report), arguments["optim"] or default_optim()
+        job, optim = resolve_job(read_call(subject), report), arguments["optim"] or default_optim()
         return Run(optim, job.max_steps, False, False, job.precision) if job else Run(optim, megatron_strategy=False)
     if "optim" not in arguments and "trainer" not in arguments:
         return Run(subject)
@@ -51,7 +47,7 @@ def read_run(subject: Any, report: Report) -> Run:
     if trainer is None:
         return Run(_optim_of(subject))
     steps = getattr(trainer, "max_steps", -1)
-    steps = check_fields({"max_steps": None if steps == -1 else steps}, "trainer.", report).get("max_steps")
+    steps = None if steps in (-1, None) else check_value("trainer.max_steps", steps, Count, report)
     plugins = getattr(trainer, "plugins", None) or getattr(trainer, "precision_plugin", None)
     plugins = plugins if isinstance(plugins, (list, tuple)) else [plugins]
     plugin = next((plugin for plugin in plugins if _is_a(plugin, "MegatronMixedPrecision")), None)
@@ -66,13 +62,13 @@ def read_run(subject: Any, report: Report) -> Run:
     )
 
 
-def _is_a(subject: Any, class_name: str) -> bool:
+def _is_a(subject: object, class_name: str) -> bool:
     """By name, so that checking imports no more than the recipe did."""
     cls = getattr(subject, "__fn_or_cls__", type(subject))
     return any(base.__name__ == class_name for base in getattr(cls, "__mro__", ()))
 
 
-def _read_plugin(plugin: Any, report: Report) -> dict[str, Any] | None:
+def _read_plugin(plugin: object, report: Report) -> dict[str, Any] | None:
     precision = str(getattr(plugin, "precision", None))
     if precision not in _PLUGIN_PRECISIONS:
         remedy = "MegatronMixedPrecision would silently run in fp32; use 'bf16-mixed', '16-mixed' or '32'"
@@ -80,4 +76,4 @@ def _read_plugin(plugin: Any, report: Report) -> dict[str, Any] | None:
         return None
     built = getattr(plugin, "dtype_config", None)
     scaling = {key: getattr(built, key) if built else getattr(plugin, f"fp16_{key}") for key in LOSS_SCALE_DEFAULTS}
-    return scaling | check_fields({"precision": precision}, "", report)
+    return scaling | {"precision": check_value("precision", precision, Precision, report)}

@@ -3,14 +3,14 @@
 import io
 import textwrap
 from bisect import bisect_left
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-if TYPE_CHECKING:
-    from optim_factories.preflight.explain import Explanation
+from optim_factories.core.update import OPTIMIZERS
 
 WIDTH = 100
 _COLUMNS, _ROWS = 64, 8
@@ -20,11 +20,11 @@ _DECAY = {
     "decoupled": "decoupled decay: applied to the weights, outside the moments",
     "unknown": "decay as that optimizer defines it",
 }
-_UNREMARKABLE = {"lr_mult": 1.0, "bias_lr_mult": 1.0}
+_UNREMARKABLE = {"lr_mult": 1.0, "bias_lr_mult": 1.0, "weight_decay_shape": "linear"}
 
 
-def render(explanation: "Explanation") -> str:
-    e = explanation
+def render(explanation: dict[str, Any]) -> str:
+    e = SimpleNamespace(**explanation)
     schedule = {key: value for key, value in e.schedule.items() if key != "phases"}  # the key steps show those
     parts = [
         f"{e.optimizer} ({e.path} path, backend {e.backend}); {_DECAY[e.decay]}",
@@ -41,7 +41,7 @@ def render(explanation: "Explanation") -> str:
         )
     if e.memory:
         sizes = ", ".join(f"{name} {_size(size)}" for name, size in e.memory.items())
-        where = " (host memory)" * (e.optimizer == "cpu_adam")
+        where = " (host memory)" * (e.optimizer in OPTIMIZERS and OPTIMIZERS[e.optimizer].on_host)
         parts.append(f"\nOptimizer state per rank{where}, {e.world_size} rank(s): {sizes}")
     parts += [f"\nwarning: {warning}" for warning in e.warnings]
     return "\n".join(part for part in parts if part)

@@ -1,19 +1,18 @@
 """Every check that needs no model, on an optimizer config or a whole recipe."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from optim_factories.compat import versions
-from optim_factories.plain import checked_length, curve_of
+from optim_factories.core.calls import read_call
+from optim_factories.core.checks import check_length
+from optim_factories.core.curve import Curve, needs_length
+from optim_factories.core.errors import Report
+from optim_factories.core.megatron import check_against_plugin
+from optim_factories.core.resolve import Settings, resolve, wrong_path
+from optim_factories.core.settings import warn_of_unset_warmup
 from optim_factories.preflight.recipe import Run, read_run
-from optim_factories.schedules.curves import Curve
-from optim_factories.schedules.plan import needs_length
-from optim_factories.settings.calls import read_call
-from optim_factories.settings.catalogue import WRONG_PATH
-from optim_factories.settings.errors import Report
-from optim_factories.settings.megatron import check_against_plugin
-from optim_factories.settings.resolve import Settings, resolve
-from optim_factories.settings.schedule import warn_of_unset_warmup
+from optim_factories.runtime.assemble import curve_of
 
 Workers = Literal["here", "container", "unknown"]
 """Whose libraries the workers will use."""
@@ -28,7 +27,7 @@ class Inspection:
     curve: Curve | None
 
 
-def validate(config: Any, max_steps: int | None = None) -> list[str]:
+def validate(config: object, max_steps: int | None = None) -> list[str]:
     """Raise OptimConfigError with every problem of a config or recipe, ours or NeMo's. Logs and returns warnings."""
     report = Report()
     inspect_config(config, max_steps, report)
@@ -36,10 +35,10 @@ def validate(config: Any, max_steps: int | None = None) -> list[str]:
     return report.warnings
 
 
-def inspect_config(config: Any, max_steps: int | None, report: Report, workers: Workers = "unknown") -> Inspection:
+def inspect_config(config: object, max_steps: int | None, report: Report, workers: Workers = "unknown") -> Inspection:
     run = read_run(config, report)
     settings = resolve(run.optim, report)
-    steps = checked_length(max_steps, report) or run.max_steps
+    steps = check_length(max_steps, report) or run.max_steps
     _check_against_trainer(settings, run, report)
     if workers != "container":
         _check_installed(settings, run, workers, report)
@@ -63,14 +62,17 @@ def _check_installed(settings: Settings, run: Run, workers: Workers, report: Rep
 
 def _checked_curve(settings: Settings, steps: int | None, endless: bool, report: Report) -> Curve | None:
     schedule = settings.schedule
-    if not schedule.usable or "lr" not in settings.optimizer.options:
+    if not (schedule.shape or schedule.foreign) or "lr" not in settings.optimizer.options:
         return None
     if schedule.foreign is not None and not schedule.name.startswith("nemo."):
         report.warn(f"{schedule.name} is not checked: only this package's schedules and NeMo's are.")
         return None
     if schedule.interval == "epoch":
         steps = None  # the number of epochs depends on the data
-    if steps is None and not endless and (needs_length(schedule) or (schedule.foreign and settings.path == "megatron")):
+    needed = (
+        needs_length(schedule.shape, settings.groups.ramps_decay) if schedule.shape else settings.path == "megatron"
+    )
+    if steps is None and not endless and needed:
         # The trainer will supply the length. Until then, find the mistakes that no length would cure.
         whatever_the_length = Report()
         curve_of(settings, _LONGER_THAN_ANY_RUN, whatever_the_length)
@@ -82,7 +84,7 @@ def _checked_curve(settings: Settings, steps: int | None, endless: bool, report:
 def _check_against_trainer(settings: Settings, run: Run, report: Report) -> None:
     megatron, options = settings.path == "megatron", settings.optimizer.options
     if run.megatron_strategy not in (None, megatron):
-        report.error("optim", settings.optimizer.name, WRONG_PATH[settings.path])
+        report.error("optim", settings.optimizer.name, wrong_path(settings.path))
     if megatron and run.megatron_plugin:
         check_against_plugin(options, run.megatron_plugin, report)
     if megatron and run.gradient_clip_val:

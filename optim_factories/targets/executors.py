@@ -6,21 +6,26 @@ from typing import Dict, List, Optional
 import nemo_run as run
 
 from optim_factories.compat.nemo_run import ssh_tunnel
-from optim_factories.settings.errors import Report
-from optim_factories.settings.fields import check_fields
-from optim_factories.training.cluster import (
+from optim_factories.core.checks import Count, CountOrZero, check_fields
+from optim_factories.core.errors import Report
+from optim_factories.targets.cluster import (
     PackageShipper,
     check_executor,
     forward_env_vars,
     path_to_this_python,
     use_this_python,
 )
+from optim_factories.targets.signatures import parseable
 
 
-def local(ntasks_per_node: int = 1, env_vars: Optional[Dict[str, str]] = None) -> run.LocalExecutor:
+@parseable
+def local(ntasks_per_node: Count | None = 1, env_vars: Optional[Dict[str, str]] = None) -> run.LocalExecutor:
     """This machine, in a process of its own, or under torchrun for several ranks."""
     report = Report()
-    ranks = check_fields({"ntasks_per_node": ntasks_per_node}, "", report).get("ntasks_per_node") or 1
+    ranks = (
+        check_fields({"ntasks_per_node": ntasks_per_node}, "", report, vars(local)["checks"]).get("ntasks_per_node")
+        or 1
+    )
     report.raise_problems()
     executor = run.LocalExecutor(ntasks_per_node=ranks, launcher="torchrun" if ranks > 1 else None)
     executor.env_vars = dict(env_vars or {})
@@ -28,11 +33,12 @@ def local(ntasks_per_node: int = 1, env_vars: Optional[Dict[str, str]] = None) -
     return executor
 
 
+@parseable
 def slurm(
     account: Optional[str] = None,
     partition: Optional[str] = None,
-    nodes: int = 1,
-    gpus_per_node: Optional[int] = None,
+    nodes: Count = 1,
+    gpus_per_node: Count | None = None,
     time: str = "01:00:00",
     container_image: Optional[str] = None,
     container_mounts: Optional[List[str]] = None,
@@ -40,26 +46,29 @@ def slurm(
     user: Optional[str] = None,
     job_dir: Optional[str] = None,
     identity: Optional[str] = None,
-    port: Optional[int] = None,
-    ntasks_per_node: Optional[int] = None,
-    cpus_per_task: Optional[int] = None,
+    port: Count | None = None,
+    ntasks_per_node: Count | None = None,
+    cpus_per_task: Count | None = None,
     mem: Optional[str] = None,
     qos: Optional[str] = None,
     gres: Optional[str] = None,
     exclusive: bool = False,
-    retries: int = 0,
+    retries: CountOrZero = 0,
     env_vars: Optional[Dict[str, str]] = None,
     setup_lines: Optional[str] = None,
     include: Optional[List[str]] = None,
 ) -> run.SlurmExecutor:
-    """Slurm under torchrun, from a login node or, with `host`, `user` and `job_dir`, over SSH.
+    """Slurm under torchrun, from a login node or over SSH.
 
-    There is one rank per GPU unless `ntasks_per_node` says otherwise. This package travels with the job, and so do
+    SSH takes `host`, `user` and `job_dir`. There is one rank per GPU unless `ntasks_per_node` says otherwise.
+    This package travels with the job, and so do
     the files and folders in `include`. `setup_lines` is shell code; everything else stays text or is refused.
     """
     report = Report()
     counts = {"nodes": nodes, "gpus_per_node": gpus_per_node, "cpus_per_task": cpus_per_task, "retries": retries}
-    counts = check_fields(counts | {"ntasks_per_node": ntasks_per_node, "port": port}, "", report)
+    counts = check_fields(
+        counts | {"ntasks_per_node": ntasks_per_node, "port": port}, "", report, vars(slurm)["checks"]
+    )
     if not account:
         report.error("account", account, "name your Slurm account (any word, if the cluster has no accounts)")
     remote = {"user": user, "job_dir": job_dir, "identity": identity, "port": port}

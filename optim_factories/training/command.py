@@ -8,11 +8,13 @@ import nemo_run as run
 from nemo_run.cli.api import RunContext, RunContextError
 from nemo_run.cli.cli_parser import parse_factory
 
+from optim_factories.core.errors import OptimConfigError, Report
 from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
 from optim_factories.factories.files import read_file
-from optim_factories.plain import built
-from optim_factories.settings.errors import OptimConfigError, Report
-from optim_factories.training.job import default_optim, train
+from optim_factories.factories.plugins import load_plugins
+from optim_factories.preflight.job import default_optim
+from optim_factories.runtime.assemble import built
+from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, launch, prepare
 
 
@@ -56,4 +58,5 @@ class TrainContext(RunContext):
         return task
 
 
+load_plugins()
 run.cli.entrypoint(train, namespace="optim", run_ctx_cls=TrainContext)

@@ -13,13 +13,13 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, TorchEl
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from nemo.lightning.pytorch.optim import PytorchOptimizerModule
 
-from optim_factories.modules.precision import ScaledFP16
-from optim_factories.optimizers.scaler import LossScaler
-from optim_factories.plain import built
-from optim_factories.settings.catalogue import WRONG_PATH
-from optim_factories.settings.errors import Report
-from optim_factories.settings.log import logger
-from optim_factories.training.job import Job, check_ranks, new_out_dir
+from optim_factories.core.errors import Report
+from optim_factories.core.log import logger
+from optim_factories.core.resolve import wrong_path
+from optim_factories.hosts.precision import ScaledFP16
+from optim_factories.preflight.job import Job, check_ranks
+from optim_factories.runtime.assemble import built
+from optim_factories.runtime.scaler import LossScaler
 from optim_factories.training.model import LanguageModel
 from optim_factories.training.records import Records
 
@@ -39,10 +39,10 @@ class _StepBar(TQDMProgressBar):
             self.train_progress_bar.set_postfix(self.get_metrics(trainer, pl_module))
 
 
-def fit(job: Job, optim: Any) -> None:
+def fit(job: Job, optim: Any, folder: str) -> None:
     optim, report = built(optim), Report()
     if not isinstance(optim, PytorchOptimizerModule):
-        report.error("optim", type(optim).__name__, WRONG_PATH["megatron"])
+        report.error("optim", type(optim).__name__, wrong_path("megatron"))
     under_torchrun = TorchElasticEnvironment.detect()
     ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun else 1
     per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun else 1
@@ -53,7 +53,7 @@ def fit(job: Job, optim: Any) -> None:
 
     model = LanguageModel(job)
     optim.connect(model)
-    out_dir = Path(job.out_dir or new_out_dir()).expanduser()
+    out_dir = Path(folder).expanduser()
     records = Records(job, out_dir)
     plugins: list[Any] = [TorchElasticEnvironment() if ranks > 1 else LightningEnvironment()]
     is_fp16 = job.precision.startswith("16")

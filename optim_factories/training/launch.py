@@ -5,17 +5,16 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import fiddle as fdl
 import nemo_run as run
 from torchx.specs import AppState
 
-from optim_factories.plain import built
+from optim_factories.core.errors import Report
+from optim_factories.preflight.job import is_bundled_job
 from optim_factories.preflight.plugin import check_submission
-from optim_factories.preflight.recipe import is_bundled_job
-from optim_factories.settings.errors import Report
-from optim_factories.training.cluster import PackageShipper, check_plain, forward_env_vars, use_this_python
+from optim_factories.runtime.assemble import built
+from optim_factories.targets.cluster import PackageShipper, check_plain, forward_env_vars, use_this_python
 from optim_factories.training.job import new_out_dir
 
 _ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*|.*\b(?:CANCELLED|command not found|No module named)\b.*")
@@ -27,7 +26,7 @@ class JobFailed(RuntimeError):
 
 def launch(
     task: run.Partial,
-    executor: Any = None,
+    executor: run.Executor | run.Config | None = None,
     *,
     name: str = "optim",
     plugins: Sequence[run.Plugin] = (),
@@ -52,7 +51,7 @@ def launch(
         raise_if_failed(exp)
 
 
-def prepare(task: run.Partial, executor: Any, name: str) -> tuple[run.Partial, Any]:
+def prepare(task: run.Partial, executor: run.Executor, name: str) -> tuple[run.Partial, run.Executor]:
     """Checked copies of both, with paths and launcher settled."""
     task, executor = task.clone(), built(executor)
     if executor is not None:
@@ -99,7 +98,7 @@ def raise_if_failed(experiment: run.Experiment) -> None:
         raise JobFailed("\n".join(failures))
 
 
-def _error_of(executor: Any) -> str:
+def _error_of(executor: run.Executor) -> str:
     folder = executor.job_dir
     if isinstance(getattr(executor, "tunnel", None), run.SSHTunnel):
         folder = os.path.join(executor.tunnel.job_dir, os.path.basename(folder))

@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 
 from optim_factories.compat.transformers import dtype_argument
-from optim_factories.optimizers.checkpoint import START_AFRESH
+from optim_factories.core.errors import refusal
+from optim_factories.core.log import log_resume_changes
+from optim_factories.preflight.job import Job
 from optim_factories.preflight.models import from_hub
-from optim_factories.settings.errors import refusal
-from optim_factories.settings.log import log_resume_changes
-from optim_factories.training.job import Job
+from optim_factories.runtime.checkpoint import START_AFRESH
 from optim_factories.training.text import Corpus, read_texts, tokenize
 
 

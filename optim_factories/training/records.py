@@ -9,10 +9,10 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from optim_factories.modules.common import unscaled_rate
-from optim_factories.settings.errors import refusal
-from optim_factories.settings.log import logger
-from optim_factories.training.job import Job
+from optim_factories.core.errors import refusal
+from optim_factories.core.log import logger
+from optim_factories.hosts.nemo.common import unscaled_rate
+from optim_factories.preflight.job import Job
 
 HEADER = "step,lr,train_loss,val_loss\n"
 _CHECKPOINTS_KEPT = 2

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optim_factories.core.errors import refusal
+from optim_factories.core.log import logger
 from optim_factories.factories.files import decode
-from optim_factories.settings.errors import refusal
-from optim_factories.settings.log import logger
 
 _VALIDATION_SHARE = 0.1
 _VALIDATION_SEQUENCES = 64

@@ -12,12 +12,13 @@ from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 from support.programs import python
 
 import optim_factories as of
+from optim_factories.core.schedule import SCHEDULES
+from optim_factories.core.update import OPTIMIZERS
 from optim_factories.preflight.listing import factory_rows
-from optim_factories.settings.catalogue import OPTIMIZERS, SCHEDULES
 from optim_factories.targets import optimizers as targets
 
 ROWS = factory_rows()
-OPTIM_NAMES = [row[0] for kind in ("optimizer", "NeMo's name", "preset") for row in ROWS[kind]]
+OPTIM_NAMES = [row[0] for kind in ("optimizer", "NeMo's name", "preset") for row in ROWS[kind] if row[0] != "external"]
 
 
 def llama(*arguments):
@@ -34,7 +35,7 @@ def test_selected_by_name_in_a_real_recipe_and_serializable(name):
     assert serializer.deserialize(serializer.serialize(config)) == config == pickle.loads(pickle.dumps(config))
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", list(SCHEDULES))
 @pytest.mark.parametrize("first", [[], ["optim=adamw"]], ids=["NeMo's module", "ours"])
 def test_schedule_selected_by_name(name, first):
     recipe = llama(*first, f"optim.lr_scheduler={name}(warmup_steps=2e3)")
@@ -106,7 +107,7 @@ def test_numbers_that_yaml_leaves_as_text():
     assert fdl.build(megatron).config.lr == 1e-5
 
 
-@pytest.mark.parametrize("name", [name for name, spec in OPTIMIZERS.items() if spec.path == "pytorch"])
+@pytest.mark.parametrize("name", list(OPTIMIZERS))
 def test_factory_and_target_have_the_same_defaults(name):
     factory, target = (inspect.signature(getattr(owner, name)).parameters for owner in (of, targets))
     given = getattr(of, name)().optimizer_fn.__arguments__

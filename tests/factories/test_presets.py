@@ -1,7 +1,10 @@
 """The published rates, at the published steps."""
 
+import math
+
 import pytest
 import torch
+from support.programs import ROOT
 
 import optim_factories as of
 from optim_factories.factories.presets import PRESETS
@@ -46,3 +49,40 @@ def test_published_settings_on_both_paths(preset):
         assert {key: explained.settings[key] for key in published} == published
         assert explained.decay == "decoupled"
     assert "Source: " in preset.__doc__ and "Not in the source: " in preset.__doc__
+
+
+def neox_at_pythias_time(t, peak=6e-4, floor=6e-5, warmup=1430, length=143_000):
+    since = min(t, length - warmup) - warmup
+    return peak * t / warmup if t <= warmup else max(floor, peak / 2 * (1 + math.cos(math.pi * since / length)))
+
+
+def olmo(t, peak=3e-4, warmup=8_388_608_000, length=5e12):
+    seen = (t + 1) * OLMO_STEP  # it counts a batch's tokens before the update
+    left = (1 + math.cos(math.pi * min(1, (seen - warmup) / (length - warmup)))) / 2
+    return peak * seen / warmup if seen < warmup else peak * (0.1 + 0.9 * left)
+
+
+def nanotron(t, peak=3e-3):
+    return peak * min(t / 2000, 1, (2_000_000 - t) / 400_000)
+
+
+def curve_of(preset):
+    return of.build(preset(megatron=False), torch.nn.Linear(1, 1))[1].curve
+
+
+@pytest.mark.parametrize(
+    ("preset", "trainer", "length"),
+    [(of.olmo2_7b_optim, olmo, 1_192_093), (of.smollm2_135m_optim, nanotron, 2 * 10**6)],
+)
+def test_equals_its_trainers_formula_within_one_warmup_step(preset, trainer, length):
+    curve = curve_of(preset)
+    assert max(abs(curve(t) - trainer(t)) for t in range(2000)) <= curve.peak / 2000
+    after = range(2000, length, 997)
+    assert list(map(curve, after)) == pytest.approx(list(map(trainer, after)), rel=1e-5)
+
+
+def test_pythia_differs_from_its_trainer_as_the_manual_says():
+    curve, page = curve_of(of.pythia_160m_optim), (ROOT / "docs/presets.md").read_text()
+    for step in (1430, 72_215, 115_000, 143_000):
+        shown = (f"{rate:.2e}".replace("e-0", "e-") for rate in (neox_at_pythias_time(step), curve(step)))
+        assert f"| {step:,} | {' | '.join(shown)} |" in page

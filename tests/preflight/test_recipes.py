@@ -1,31 +1,31 @@
 """validate, explain and the plugin on whole NeMo recipes."""
 
-from importlib import metadata
-
 import nemo_run as run
 import pytest
 from nemo.collections import llm
 from nemo.collections.llm.recipes.optim import adam as nemo_adam
 from nemo.collections.llm.recipes.precision.mixed_precision import fp16_mixed
+from support.megatron import NEMOS_MEGATRON_MODULE_RUNS
 
 import optim_factories as of
 
 
 @pytest.fixture
 def recipe():
-    return llm.llama3_8b.pretrain_recipe()
+    recipe = llm.llama3_8b.pretrain_recipe()
+    recipe.optim = of.distributed_fused_adam_with_cosine_annealing(max_lr=3e-4)
+    return recipe
 
 
 def test_nemos_own_recipe_is_understood(recipe):
-    theirs = of.explain(recipe)
-    recipe.optim = of.distributed_fused_adam_with_cosine_annealing(max_lr=3e-4)
+    theirs = of.explain(llm.llama3_8b.pretrain_recipe())
     ours = of.explain(recipe)
     assert theirs.max_steps == ours.max_steps == recipe.trainer.max_steps
     assert theirs.settings == ours.settings
     assert (
         dict(theirs.curve) == pytest.approx(dict(ours.curve)) or dict(theirs.curve).items() <= dict(ours.curve).items()
     )
-    assert theirs.warnings == ours.warnings == []
+    assert (len(theirs.warnings), ours.warnings) == (0 if NEMOS_MEGATRON_MODULE_RUNS else 1, [])
 
 
 def test_nemos_pytorch_cosine_is_shown_with_its_trap():
@@ -80,19 +80,6 @@ def test_a_selected_schedule_that_drops_the_warmup(recipe):
 def test_more_than_megatron_can_group_is_refused(options):
     with pytest.raises(of.OptimConfigError, match="Megatron"):
         of.distributed_fused_adam(**options)
-
-
-@pytest.mark.parametrize(
-    ("name", "version"), [("megatron-core", "0.16.1"), ("nemo_toolkit", "3.0.0"), ("numpy", "2.1")]
-)
-def test_versions_known_not_to_work(recipe, monkeypatch, tmp_path, name, version):
-    info = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert metadata.version(name) == version
-    with pytest.raises(of.OptimConfigError, match=f"installed {name}='{version}'"):
-        of.validate(recipe)
 
 
 def test_the_plugin_stops_a_submission(recipe):

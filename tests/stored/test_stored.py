@@ -17,9 +17,12 @@ from safetensors.torch import load_file
 from support import megatron, surface
 from support.nets import assert_same, drive, driven, tensors
 from support.programs import metrics
-from support.stored import small_model
+from support.stored import model_with_unusual_kinds, small_model
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import optim_factories as of
+from optim_factories.compat.versions import release_of
 from optim_factories.factories.selection import select
 
 FOLDER = Path(__file__).with_name("format_1")
@@ -49,9 +52,7 @@ def stored_run(name):
 
 
 def stored_config(name):
-    selected = select([], [str(FOLDER / f"{name}.yaml")])[0]
-    assert not selected.report.problems
-    return selected.optim
+    return of.load(FOLDER / f"{name}.yaml")
 
 
 def cases():
@@ -94,6 +95,60 @@ def test_every_target_resumes_to_the_weights_that_the_release_reached(case, dtyp
 
 def test_a_pickled_optimizer_and_scheduler_go_on(case):
     assert_ends_as_released(*pickle.loads(unpacked("pickles.zip", f"{case}.pickle")), stored_run(f"{case}/bfloat16"))
+
+
+@pytest.fixture(scope="module")
+def distributed_checkpoint(tmp_path_factory):
+    shutil.unpack_archive(FOLDER / "distributed.zip", folder := tmp_path_factory.mktemp("distributed"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name", [case.values[0] for case in cases() if not case.values[0].startswith(("te-", "apex", "deep"))]
+)
+def test_torchs_distributed_checkpoint(name, distributed_checkpoint):
+    """It reads into today's state, and fails on any key that the release did not write."""
+    model = small_model(torch.bfloat16)
+    optimizer, scheduler = of.build(stored_config(f"configs/{name}"), model, 10)
+    state = dict(
+        zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True), scheduler=scheduler.state_dict()
+    )
+    dcp.load({name: state}, checkpoint_id=distributed_checkpoint)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    scheduler.load_state_dict(state["scheduler"])
+    assert_ends_as_released(model, optimizer, scheduler, stored_run(f"{name}/bfloat16"))
+
+
+@pytest.mark.parametrize("name", ["adamw-cosine_annealing", "muon-flat"])
+def test_a_checkpoint_whose_grouping_was_corrected(name, logged):
+    saved, corrected = stored_run(f"{name}/unusual"), {"hidden.expert_bias", "hidden.A_log"}
+    model, optimizer, scheduler = loaded(stored_config(f"configs/{name}"), model_with_unusual_kinds(), saved)
+    assert len(logged("resume in today's groups")) == 1
+    by_name = {
+        each: saved["optimizer"]["state"][key]
+        for group in saved["optimizer"]["param_groups"]
+        for each, key in zip(group["param_names"], group["params"], strict=True)
+    }
+    for each, param in model.named_parameters():
+        # Muon's momentum means nothing to AdamW.
+        torch.testing.assert_close(
+            optimizer.state[param], {} if each in corrected and "muon" in name else by_name[each]
+        )
+    assert [g["weight_decay"] for g in optimizer.param_groups if corrected <= set(g["param_names"])] == [0]
+
+    drive(model, optimizer, scheduler, range(4, 10))
+    wanted = saved["final"].split([param.numel() for param in model.parameters()])
+    gaps = {
+        n: float((p.detach().flatten() - w).abs().max())
+        for (n, p), w in zip(model.named_parameters(), wanted, strict=True)
+    }
+    assert {each for each, gap in gaps.items() if gap > (5e-4 if "muon" in name else 1e-6)} == corrected
+
+
+def test_a_pickles_state_is_no_longer_views_of_a_stack():
+    _, optimizer, _ = pickle.loads(unpacked("pickles.zip", "adamw-cosine_annealing.pickle"))
+    assert isinstance(optimizer, torch.optim.AdamW)
+    assert all(v.untyped_storage().nbytes() == v.nbytes for state in optimizer.state.values() for v in state.values())
 
 
 def test_the_stored_configs_cover_every_released_target():
@@ -151,6 +206,7 @@ def test_a_jobs_out_dir(tmp_path, monkeypatch, logged):
     assert metrics("out", "train_loss") == pytest.approx(losses, abs=1e-5)
 
 
+@pytest.mark.skipif(release_of("megatron-core") < (0, 15), reason="megatron-core 0.15 wrote it, in a newer format")
 def test_a_megatron_checkpoint():
     resumed = megatron.fit(stored_config("megatron/config"), 8, resume=FOLDER / "megatron/step-4", start=4)
     wanted = torch.load(FOLDER / "megatron/step-8.pt", weights_only=True)

@@ -6,12 +6,12 @@ import venv
 from pathlib import Path
 
 
-def environment_without_the_package(folder):
-    """Its bin folder."""
+def environment_without_the_package(folder, nor=()):
+    """Its bin folder. It also lacks the libraries whose names start with any of `nor`."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     for library in Path(sysconfig.get_path("purelib")).iterdir():
-        if "optim_factories" not in library.name and library.name != "__pycache__":
+        if "optim_factories" not in library.name and library.name != "__pycache__" and not library.name.startswith(nor):
             (site / library.name).symlink_to(library)
     for name in ("nemo", "torchrun"):
         script = folder / "bin" / name

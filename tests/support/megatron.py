@@ -1,5 +1,6 @@
 """A whole MegatronStrategy fit of a tiny GPT, in forked ranks on the CPU."""
 
+import inspect
 import logging
 import os
 import types
@@ -24,6 +25,8 @@ from support.ranks import on_ranks
 
 nl.io.track_io(NullTokenizer)
 LENGTH = 8
+NEMOS_MEGATRON_MODULE_RUNS = "lr_mult" in inspect.signature(megatron_optimizer.get_megatron_optimizer).parameters
+needs_nemos_module = pytest.mark.skipif(not NEMOS_MEGATRON_MODULE_RUNS, reason="it crashes on this megatron-core")
 _UNFUSED = ("gradient_accumulation_fusion", "cross_entropy_loss_fusion", "masked_softmax_fusion", "bias_dropout_fusion")
 
 
@@ -65,6 +68,8 @@ class Recorder(pl.Callback):
                 TrainerContext.from_trainer(trainer).io_dump(self.save / "context", yaml_attrs=["model"])
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
+        shards = {id(p) for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
+        self.result.undecayed = {n for n, p in module.named_parameters() if id(getattr(p, "main_param", p)) in shards}
         self.result.groups.append(sorted((group["lr"], group["weight_decay"]) for group in optimizer.param_groups))
 
 

@@ -18,6 +18,7 @@ PYTORCH_OPTIMIZERS = {
     "novograd": lambda **options: of.novograd(**options),
     "lion": lambda **options: of.lion(**options),
     "adan": lambda **options: of.adan(**options),
+    "ademamix": lambda **options: of.ademamix(**options),
     "adafactor": lambda **options: of.adafactor(**options),
     "adafactor-transformers": lambda **options: of.adafactor(backend="transformers", **options),
     "muon": lambda **options: of.muon(**options),

@@ -71,6 +71,18 @@ def adan(p, g, s, t, lr, wd, beta1=0.98, beta2=0.92, beta3=0.99, eps=1e-8):
     return (p - lr / (np.sqrt(n) + eps) * (m + (1 - b2) * v)) / (1 + wd * lr)
 
 
+def ademamix(p, g, s, t, lr, wd, beta1=0.9, beta2=0.999, beta3=0.9999, alpha=5, eps=1e-8, **options):
+    if steps := options.get("alpha_warmup_steps"):
+        alpha = min(t * alpha / steps, alpha)
+    if (steps := options.get("beta3_warmup_steps")) and t < steps:
+        mixed = (1 - t / steps) * np.log(beta3) + t / steps * np.log(beta1)
+        beta3 = min(np.exp(np.log(beta1) * np.log(beta3) / mixed), beta3)
+    s["m1"] = beta1 * s.get("m1", 0) + (1 - beta1) * g
+    s["m2"] = beta3 * s.get("m2", 0) + (1 - beta3) * g
+    s["v"] = beta2 * s.get("v", 0) + (1 - beta2) * g**2
+    return p - lr * ((s["m1"] / (1 - beta1**t) + alpha * s["m2"]) / (np.sqrt(s["v"] / (1 - beta2**t)) + eps) + wd * p)
+
+
 def adafactor(p, g, s, t, lr, wd, backend="torch"):
     keep = 1 - t**-0.8
     if p.ndim == 2:
@@ -98,7 +110,7 @@ def muon(p, g, s, t, lr, wd):
 RULES = {
     "adam": adam_l2,
     **dict.fromkeys(("adamw", "fused_adam", "cpu_adam", "te_adam"), adam),
-    **{rule.__name__: rule for rule in (sgd, lamb, novograd, lion, adan, adafactor, muon)},
+    **{rule.__name__: rule for rule in (sgd, lamb, novograd, lion, adan, ademamix, adafactor, muon)},
 }
 
 

@@ -7,6 +7,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
+import fabric
 import fiddle as fdl
 import nemo_run as run
 import pytest
@@ -15,6 +16,9 @@ import optim_factories as of
 from optim_factories.training.launch import prepare
 
 HOSTILE = "a b; touch made $(touch made) `touch made` 'q\""
+
+
+pytestmark = pytest.mark.container
 
 
 def sbatch_script(executor, name, **options):
@@ -81,3 +85,46 @@ def test_the_package_is_shipped_from_outside_a_git_repository(tmp_path, monkeypa
         names = archive.getnames()
     assert {"optim_factories/targets/modules.py", "my conditions.py"} <= set(names)
     assert not [name for name in names if "__pycache__" in name]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        of.slurm,
+        lambda account, **options: run.SlurmExecutor(account=account, tunnel=run.LocalTunnel(job_dir=""), **options),
+    ],
+    ids=["ours", "plain"],
+)
+def test_env_vars_override_the_images(make, request):
+    options = {"container_image": "x", "container_mounts": ["/results"], "env_vars": {"NCCL_DEBUG": "INFO", "A": "1"}}
+    script = sbatch_script(make("lab", **options), f"env-{request.node.callspec.id}")
+    assert "export NCCL_DEBUG=INFO" in script and " --container-env NCCL_DEBUG,A " in script
+
+
+def test_without_a_container_srun_gets_no_flag_of_pyxis():
+    assert "--container-env" not in sbatch_script(of.slurm("lab", env_vars={"A": "1"}), "bare")
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings"),
+    [
+        ({"gpus_per_node": 8}, 1),
+        ({"gres": "gpu:a100:4"}, 1),
+        ({"gpus_per_node": 8, "cpus_per_task": 64}, 0),
+        ({"gpus_per_node": 8, "exclusive": True}, 0),
+        ({}, 0),
+    ],
+    ids=str,
+)
+def test_gpus_without_cpus_get_one_warning(options, warnings, logged):
+    task = run.Partial(of.train, out_dir="/results/a")
+    of.launch(task, of.slurm("lab", **options), plugins=[of.CheckPlugin()], dryrun=True)
+    assert len(logged("one CPU")) == warnings
+
+
+def test_the_ssh_port_reaches_the_connection(monkeypatch):
+    monkeypatch.setattr(fabric.Connection, "open", lambda self: None)
+    monkeypatch.setattr(fabric.Connection, "is_connected", True)
+    tunnel = fdl.build(of.slurm("lab", host="login", user="me", job_dir="/jobs", port=2222)).tunnel
+    tunnel.connect()
+    assert (tunnel.session.host, tunnel.session.port) == ("login", 2222)

@@ -23,6 +23,7 @@ def expected(tmp_path_factory):
     return pytest.approx(metrics(out_dir, "train_loss"), abs=1e-4)
 
 
+@pytest.mark.container
 def test_directly_with_a_progress_bar(expected, tmp_path):
     result = command("nemo", *JOB, cwd=tmp_path)
     (out_dir,) = (tmp_path / "runs").iterdir()
@@ -62,6 +63,7 @@ def test_missing_te_is_one_clear_error(tmp_path):
     assert "pass fallback=True" in result.output and "Fiddle" not in result.output
 
 
+@pytest.mark.container
 def test_nemo_llm_selects_by_name():
     optim = (
         "optim=distributed_fused_adam_with_cosine_annealing(max_lr=2e-4)",
@@ -82,7 +84,13 @@ def test_nemo_llm_shows_the_cause():
 
 @pytest.mark.slow
 def test_nemo_llm_checks_an_override_at_submission():
-    arguments = ("optim.config.lr=-1", "run.executor=local", "run.plugins=check_optim", "-y")
+    arguments = (
+        "optim=distributed_fused_adam",
+        "optim.config.lr=-1",
+        "run.executor=local",
+        "run.plugins=check_optim",
+        "-y",
+    )
     assert "config.lr=-1.0: use a finite number above 0" in command(*LLAMA, *arguments, succeeds=False).output
 
 

@@ -1,0 +1,33 @@
+"""torch 2.8 and later."""
+
+import functools
+import platform
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def attach_grad(param: Tensor, grad: Tensor) -> None:
+    """`param.grad = grad`, for a gradient of any dtype.
+
+    From 2.10, `grad_dtype` allows that, but it cannot be unset, and then outlives a cast of the parameter.
+    """
+    if grad.dtype == (getattr(param, "grad_dtype", None) or param.dtype):
+        param.grad = grad
+        return
+    holder = grad.to(param.dtype) if grad.is_sparse else torch.empty_like(grad, dtype=param.dtype)
+    param.grad = holder
+    holder.data = grad
+    if isinstance(holder, DTensor) and isinstance(grad, DTensor):
+        holder._local_tensor, holder._spec = grad._local_tensor, grad._spec
+
+
+@functools.cache
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without bf16 units, a CPU emulates bf16 products at a fraction of fp32's speed."""
+    if device.type != "cpu":
+        return True
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

@@ -1,0 +1,80 @@
+"""The one error type, and the report that gathers every problem before raising it."""
+
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from optim_factories.core.log import logger
+
+_LONGEST_VALUE = 200
+
+
+@dataclass(frozen=True)
+class Problem:
+    field: str
+    value: Any
+    remedy: str
+
+    def __str__(self) -> str:
+        shown = repr(self.value)
+        if len(shown) > _LONGEST_VALUE:
+            shown = shown[:_LONGEST_VALUE] + "..."
+        return f"{self.field}={shown}: {self.remedy}"
+
+
+class OptimConfigError(ValueError):
+    """A setting that cannot be used. `problems` holds all of them; `field`, `value` and `remedy` are the first's."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+        self.field, self.value, self.remedy = problems[0].field, problems[0].value, problems[0].remedy
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return str(self.problems[0])
+        return f"{len(self.problems)} problems:" + "".join(f"\n- {problem}" for problem in self.problems)
+
+
+def refusal(field: str, value: Any, remedy: str) -> OptimConfigError:
+    return OptimConfigError(Problem(field, value, remedy))
+
+
+@dataclass
+class Report:
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def error(self, field: str, value: Any, remedy: str) -> None:
+        self.problems.append(Problem(field, value, remedy))
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """A refusal ends the block, and its problems join the report."""
+        try:
+            yield
+        except OptimConfigError as error:
+            self.problems += error.problems
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise OptimConfigError(*self.problems)
+
+    def conclude(self) -> None:
+        """Raise the problems, or else log the warnings."""
+        self.raise_problems()
+        for message in self.warnings:
+            logger.warning(message)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known names, or all of them when none is near."""
+    names, name = sorted(known), name.lower()
+    near = difflib.get_close_matches(name, names, n=3) or [each for each in names if name and name in each][:3]
+    return f"did you mean {' or '.join(near)}?" if near else f"choose from {', '.join(names)}"

@@ -1,0 +1,90 @@
+"""Any `torch.optim.Optimizer`, by import path."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Dict
+
+from optim_factories.core.calls import Call
+from optim_factories.core.checks import NonNegative, Positive, Text, check_combinations, check_fields, checks_of
+from optim_factories.core.errors import Report, refusal, suggest
+from optim_factories.core.settings import PREFIX, OptimizerSettings
+
+
+def _keywords(value: object) -> dict[str, object]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError("use a mapping of the class's arguments, such as {'nesterov': True}")
+    return dict(value)
+
+
+@dataclass(frozen=True)
+class External:
+    """Any torch optimizer class, by import path.
+
+    It gets the schedules, the groups, `clip_grad` and resuming. `options` are further arguments of the class. Its
+    arithmetic is its own, so master weights, the memory estimate and correct sharding are not promised.
+    """
+
+    target: Text
+    lr: Positive
+    weight_decay: NonNegative = 0
+    options: Annotated[Dict[str, Any], _keywords] | None = None
+
+    def load(self) -> type:
+        try:
+            return pkgutil.resolve_name(self.target)
+        except Exception as error:  # importing runs that library's code
+            remedy = f"it cannot be imported ({type(error).__name__}: {error}); install it, or correct the path"
+            raise refusal(PREFIX + "target", self.target, remedy) from error
+
+    def arguments(self, cls: type) -> dict[str, Any]:
+        decay = {"weight_decay": self.weight_decay} if "weight_decay" in _argument_names(cls) else {}
+        return {"lr": self.lr, **decay, **(self.options or {})}
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        if own := {"lr", "weight_decay", "params"}.intersection(self.options or ()):
+            yield "options", f"{min(own)} is not set here; give lr and weight_decay to external itself"
+
+    def check_class(self, report: Report) -> None:
+        cls = self.load()
+        if not any(base.__module__ == "torch.optim.optimizer" for base in getattr(cls, "__mro__", ())):
+            raise refusal(PREFIX + "target", self.target, "name a subclass of torch.optim.Optimizer")
+        names = _argument_names(cls)
+        if self.weight_decay and "weight_decay" not in names:
+            report.error(PREFIX + "weight_decay", self.weight_decay, f"{cls.__name__} has no weight decay; use 0")
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
+        for name, value in (self.options or {}).items():
+            remedy = f"{cls.__name__} has no such argument; {suggest(name, names)}"
+            if name not in names and takes_any:
+                report.warn(f"{PREFIX}options.{name}={value!r} may be ignored: {remedy}")
+            elif name not in names:
+                report.error(f"{PREFIX}options.{name}", value, remedy)
+
+
+def _argument_names(cls: type) -> list[str]:
+    """A constructor with **kwargs is taken to pass them on to its base class."""
+    names = []
+    for base in cls.__mro__[:-2]:
+        parameters = list(inspect.signature(base).parameters.values())[1:]
+        names += [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return names
+
+
+def resolve_external(call: Call, report: Report) -> OptimizerSettings:
+    values = check_fields({"target": None, "lr": None} | call.arguments, PREFIX, report, checks_of(External))
+    if not {"target", "lr"} <= values.keys():
+        return OptimizerSettings("external", {})
+    external = External(**values)
+    check_combinations(external, PREFIX, report)
+    try:
+        external.load()
+    except ValueError as error:  # the worker's container may have it
+        report.warn(f"Not checked, and a worker with this machine's libraries would stop: {error}")
+    else:
+        with report.collecting():
+            external.check_class(report)
+    options = dict(external.options or {}) | {"lr": external.lr, "weight_decay": external.weight_decay}
+    return OptimizerSettings(external.target, options, foreign=external)

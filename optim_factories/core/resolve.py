@@ -1,0 +1,82 @@
+"""The one interpreter: everything that builds, checks or explains a config starts from `resolve`."""
+
+from dataclasses import dataclass
+from typing import Literal, Optional
+
+from optim_factories.core.calls import read_call
+from optim_factories.core.checks import NonNegative, check_value
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.external import External, resolve_external
+from optim_factories.core.groups import GroupSettings, resolve_groups
+from optim_factories.core.log import same_value
+from optim_factories.core.megatron import check_for_megatron, resolve_megatron
+from optim_factories.core.settings import OptimizerSettings, ScheduleSettings, resolve_optimizer, resolve_schedule
+from optim_factories.core.update import OPTIMIZERS
+
+Path = Literal["pytorch", "megatron"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    path: Path
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    groups: GroupSettings
+    clip_grad: float | None
+
+
+def wrong_path(path: Path) -> str:
+    if path == "pytorch":
+        return (
+            "a PyTorch-path optimizer cannot run under MegatronStrategy; use "
+            "distributed_fused_adam_with_cosine_annealing, distributed_fused_adam, megatron_sgd"
+        )
+    return (
+        "a Megatron optimizer runs only under MegatronStrategy, as in `nemo llm pretrain`; here use "
+        f"pytorch_adam_with_cosine_annealing, {', '.join(OPTIMIZERS)}"
+    )
+
+
+def resolve(config: object, report: Report) -> Settings:
+    """Read an optimizer config or built module, ours or NeMo's. Use the result only if `report` has no problems."""
+    call = read_call(config)
+    root = dict(call.arguments)
+    if "optimizer_fn" not in root and "config" not in root:
+        raise refusal("optim", config, "call an optimizer factory, as in adamw(lr=3e-4)")
+    megatron = "optimizer_fn" not in root
+    clip_grad, nemo_floor = (
+        check_value(key, root.get(key), Optional[NonNegative], report) for key in ("clip_grad", "nemo_min_lr")
+    )
+    if megatron:
+        optimizer = resolve_megatron(root["config"], report)
+        clip_grad = optimizer.options.get("clip_grad")
+    elif (optimizer_call := read_call(root["optimizer_fn"])).definition is External:
+        optimizer = resolve_external(optimizer_call, report)
+    else:
+        optimizer = resolve_optimizer(root["optimizer_fn"], report)
+        if optimizer.foreign is not None and clip_grad:
+            remedy = (
+                "it needs one of this package's optimizers, or external(...); or use the trainer's gradient_clip_val"
+            )
+            report.error("clip_grad", clip_grad, remedy)
+    if not (megatron or call.ours) and (root.pop("scale_lr_cond", None), root.pop("lr_mult", 1.0)) != (None, 1.0):
+        report.warn("NeMo's PytorchOptimizerModule ignores scale_lr_cond and lr_mult.")
+    schedule = resolve_schedule(root.get("lr_scheduler"), report)
+    groups = resolve_groups(root, megatron, report)
+    if groups.ramps_decay and schedule.foreign is not None:
+        remedy = "this package's schedules drive the ramp; select one, such as cosine_annealing"
+        report.error("final_weight_decay", groups.final_weight_decay, remedy)
+    if megatron and "weight_decay" in optimizer.options:
+        check_for_megatron(groups, optimizer.weight_decay, report)
+    if "lr" in optimizer.options:
+        _warn_of_moved_floor(schedule, optimizer.lr, nemo_floor, report)
+    return Settings("megatron" if megatron else "pytorch", optimizer, schedule, groups, clip_grad or None)
+
+
+def _warn_of_moved_floor(schedule: ScheduleSettings, peak: float, nemo_floor: float | None, report: Report) -> None:
+    share = schedule.shape.default_floor if schedule.shape and "min_lr" not in schedule.options else None
+    if share and nemo_floor is not None and not same_value(nemo_floor, share * peak):
+        report.warn(
+            f"The peak is now {peak:g}, so the default floor is {share * peak:g}; NeMo's factory would keep "
+            f"{nemo_floor:g}. Set lr_scheduler.min_lr to choose."
+        )

@@ -1,0 +1,38 @@
+"""The factory of an optimizer or a schedule, from its class and its target."""
+
+from collections.abc import Callable
+from inspect import Parameter
+
+import nemo_run as run
+
+from optim_factories.core.checks import Values
+from optim_factories.factories.compose import pytorch_config, shared_parameters
+from optim_factories.factories.registry import (
+    EVERYWHERE,
+    SCHEDULE_NAMESPACES,
+    check_schedule,
+    config_factory,
+    optimizer_factory,
+)
+from optim_factories.targets.signatures import defaults_of, derive
+
+Factory = Callable[..., run.Config]
+
+
+def where_it_runs(cls: type) -> str:
+    return "DDP, FSDP2" + "; needs a GPU" * ("torch" not in getattr(cls, "backends", ("torch",)))
+
+
+def derive_optimizer_factory(name: str, target: Callable, leading: list[Parameter], rest: list[Parameter]) -> Factory:
+    def configure(given: Values) -> run.Config:
+        # With its defaults spelled out, a saved config stays the same run when a default changes.
+        return pytorch_config(target, defaults_of(leading) | given)
+
+    cls, shared = vars(target)["definition"], shared_parameters()
+    function = derive(f"optim_factories.{name}", cls, [*leading, *rest, *shared], configure)
+    function.checks = {key: check for key, check in function.checks.items() if key not in defaults_of(shared)}
+    return optimizer_factory("optimizer", where_it_runs(cls))(function)
+
+
+def derive_schedule_factory(name: str, target: Callable) -> Factory:
+    return config_factory(target, "schedule", EVERYWHERE, SCHEDULE_NAMESPACES, check_schedule, name)

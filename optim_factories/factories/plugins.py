@@ -1,0 +1,86 @@
+"""Users' own optimizers and schedules, from a script or from an installed package."""
+
+import functools
+import inspect
+import keyword
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import catalogue
+
+from optim_factories.core.errors import refusal
+from optim_factories.core.log import logger
+from optim_factories.core.registry import Definition, define, name_of
+from optim_factories.core.schedule import Schedule
+from optim_factories.core.update import Update
+from optim_factories.factories.compose import SharedOptions
+from optim_factories.factories.derived import Factory, derive_optimizer_factory, derive_schedule_factory
+from optim_factories.factories.registry import FACTORIES, OPTIM_NAMESPACES, SCHEDULE_NAMESPACES
+from optim_factories.targets.optimizers import optimizer_target, options_of
+from optim_factories.targets.schedules import schedule_target
+
+GROUP = "optim_factories.plugins"
+
+
+def register_optimizer(cls: type[Update], name: str | None = None) -> Factory:
+    """Returns the factory of a subclass of `Update`, and makes it selectable by name."""
+    if taken := {"params", "betas", *SharedOptions.__annotations__}.intersection(getattr(cls, "__annotations__", ())):
+        raise refusal(f"{cls.__name__}.{min(taken)}", None, "every optimizer has that option already; use another name")
+    target = _target(cls, Update, "update", name, optimizer_target)
+    return derive_optimizer_factory(cls.name, target, *options_of(cls))
+
+
+def register_schedule(cls: type[Schedule], name: str | None = None) -> Factory:
+    """Returns the factory of a subclass of `Schedule`, and makes it selectable by name."""
+    target = _target(cls, Schedule, "rate", name, schedule_target)
+    return derive_schedule_factory(cls.name, target)
+
+
+def _target(
+    cls: Any, base: type[Definition], method: str, name: str | None, make: Callable[[str, Any], Callable]
+) -> Callable:
+    if not (inspect.isclass(cls) and issubclass(cls, base)) or getattr(cls, method) is getattr(base, method):
+        raise refusal("cls", cls, f"pass a subclass of optim_factories.{base.__name__} that defines `{method}`")
+    name = _free_name(cls, name or name_of(cls))
+    define(cls, name)
+    # In the class's own module, so that loading a config on a worker imports that module.
+    target = make(f"{cls.__module__}._{name}_target", cls)
+    setattr(sys.modules[cls.__module__], target.__name__, target)
+    return target
+
+
+def _free_name(cls: type, name: str) -> str:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise refusal("name", name, "use letters, digits and _, as in a Python name")
+    holders = [catalogue._get_all((space, name)).get((space, name)) for space in OPTIM_NAMESPACES + SCHEDULE_NAMESPACES]
+    holder = FACTORIES[name].factory if name in FACTORIES else next(filter(None, holders), None)
+    owner = getattr(holder, "definition", holder) or vars(sys.modules["optim_factories"]).get(name)
+    if owner is None or (path := _path_of(owner)) == _path_of(cls):  # a notebook's cell may run again
+        return name
+    package = cls.__module__.partition(".")[0]
+    if package not in {entry.module.partition(".")[0] for entry in metadata.entry_points(group=GROUP)}:
+        raise refusal("name", name, f"{path} has it already; pass another name")
+    # An exception would stop the plugin's import, and so take its other names with it.
+    logger.warning("The name %s belongs to %s, so %s is %s_%s.", name, path, _path_of(cls), package, name)
+    return _free_name(cls, f"{package}_{name}")
+
+
+def _path_of(value: object) -> str:
+    return f"{getattr(value, '__module__', 'optim_factories')}.{getattr(value, '__qualname__', '')}".rstrip(".")
+
+
+@functools.cache
+def load_plugins() -> None:
+    """An entry point names a module that registers when it is imported, or a class."""
+    for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: (entry.name, entry.value)):
+        try:
+            loaded = entry.load()
+            if inspect.isclass(loaded) and loaded not in getattr(loaded, "registry", {}).values():
+                register: Callable = register_schedule if issubclass(loaded, Schedule) else register_optimizer
+                register(loaded, entry.name)
+        except (Exception, SystemExit) as error:
+            logger.warning(
+                "The plugin %s = %s does not load (%s: %s).", entry.name, entry.value, type(error).__name__, error
+            )

@@ -1,0 +1,1 @@
+"""Which parameter gets which rate and decay."""

@@ -1,0 +1,50 @@
+"""Finds the layers that produce a model's output."""
+
+from torch import nn
+
+from optim_factories.groups.parameters import Entry
+
+HEAD_NAMES = frozenset(("lm_head", "head", "output_layer", "embed_out", "classifier", "score"))
+_MORE_HEAD_NAMES = frozenset(("qa_outputs", "seq_relationship", "head_dist", "heads", "lm_heads"))
+
+
+def declared_heads(model: nn.Module) -> list[nn.Module]:
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    return [head for getter in getters if getter and (head := getter()) is not None]
+
+
+def head_entries(model: nn.Module, entries: list[Entry]) -> set[int]:
+    """The ids of the heads' entries: as transformers declares the heads, and by name, or else by position."""
+    heads, seen = {id(head) for head in declared_heads(model)}, set()
+    for lineage in (lineage for entry in entries if entry.param.ndim > 1 for lineage in entry.lineages):
+        in_a_block = False
+        for name, module in lineage:
+            in_a_block |= name.isdigit()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            is_named = name in HEAD_NAMES | _MORE_HEAD_NAMES or name.endswith(("_head", "_classifier"))
+            if (is_named and not in_a_block) or (name in HEAD_NAMES and _is_one_layer(module)):
+                parts = list(module) if isinstance(module, nn.ModuleList) else [module]
+                heads.update(id(layer) for part in parts if isinstance(layer := _last_layer(part), nn.Module))
+    if not heads and sum(entry.param.ndim > 1 for entry in entries) > 1:
+        last = next(
+            (module for _, module in entries[-1].lineages[0] if _is_one_layer(module) and module is not model), None
+        )
+        if last is not None and any(isinstance(module, nn.Linear) for module in last.modules()):
+            heads.add(id(last))
+    return {id(entry) for entry in entries if any(id(module) in heads for each in entry.lineages for _, module in each)}
+
+
+def _is_one_layer(module: nn.Module) -> bool:
+    """A layer by itself, or inside one of PEFT's or torch's wrappers."""
+    children = module._modules.keys()
+    return not children or not children.isdisjoint(("base_layer", "original_module", "parametrizations", "to_wrap"))
+
+
+def _last_layer(module: nn.Module) -> nn.Module | None:
+    """A head's earlier layers are hidden ones."""
+    if _is_one_layer(module):
+        return module
+    with_matrices = [child for child in module.children() if any(param.ndim > 1 for param in child.parameters())]
+    return _last_layer(with_matrices[-1]) if with_matrices else module

@@ -1,0 +1,67 @@
+"""Finds a model's blocks, for `layer_decay`."""
+
+from torch import nn
+
+from optim_factories.groups.heads import head_entries
+from optim_factories.groups.kinds import Lineage, names_an_embedding
+from optim_factories.groups.parameters import Entry
+
+Place = tuple[str, int] | str | None
+"""A block's stack and number, or EMBEDDINGS, or None for the rest."""
+EMBEDDINGS = "embeddings"
+NO_BLOCKS = (
+    "no blocks were found, which are the members of a ModuleList, or of a Sequential of one class; "
+    "give each layer its rate with param_rules"
+)
+
+
+def places_of(model: nn.Module, entries: list[Entry]) -> list[Place]:
+    heads = head_entries(model, entries)
+    known: dict[int, int] = {}
+    stacks = [_outermost_stack(entry.lineages[0], known) if id(entry) not in heads else None for entry in entries]
+    # Beside lists of real blocks, a list of single layers holds something else, such as one head per codebook.
+    least = max((known[id(stack[2])] for stack in stacks if stack), default=0)
+    places: list[Place] = []
+    for entry, stack in zip(entries, stacks, strict=True):
+        if stack and known[id(stack[2])] == least:
+            places.append(stack[:2])
+        else:
+            names = (name for name, _ in entry.lineages[0])
+            feeds_the_blocks = id(entry) not in heads and any(
+                map(names_an_embedding, (*names, entry.name.rpartition(".")[2]))
+            )
+            places.append(EMBEDDINGS if entry.kind == "embeddings" or feeds_the_blocks else None)
+    return places
+
+
+def _outermost_stack(lineage: Lineage, known: dict[int, int]) -> tuple[str, int, nn.Module] | None:
+    for depth, (name, module) in enumerate(lineage[:-1]):
+        if id(module) not in known:
+            known[id(module)] = _likeness_to_a_stack(module)
+        if names_an_embedding(name) and known[id(module)]:
+            return None
+        if known[id(module)] and (number := lineage[depth + 1][0]).isdigit():
+            return ".".join(name for name, _ in lineage[: depth + 1] if name), int(number), module
+    return None
+
+
+def _likeness_to_a_stack(module: nn.Module) -> int:
+    """2 for a list of blocks, 1 for a list of single layers, and 0 for anything else."""
+    if not isinstance(module, (nn.ModuleList, nn.Sequential)):
+        return 0
+    members = [child for child in module.children() if next(child.parameters(), None) is not None]
+    are_blocks = bool(members) and all(child._modules for child in members)
+    if isinstance(module, nn.ModuleList):
+        return 1 + are_blocks
+    # FSDP2 gives each module that it shards a class of its own.
+    classes = {type(child).__name__.removeprefix("FSDP") for child in members}
+    return 2 * (are_blocks and len(members) > 1 and len(classes) == 1)
+
+
+def depths_of(places: list[Place]) -> dict[Place, int]:
+    """The power of `layer_decay` for each place. Stacks follow each other, as an encoder and a decoder do."""
+    blocks = [place for place in dict.fromkeys(places) if isinstance(place, tuple)]
+    order = {stack: position for position, stack in enumerate(dict.fromkeys(stack for stack, _ in blocks))}
+    blocks.sort(key=lambda block: (order[block[0]], block[1]))
+    depths: dict[Place, int] = {block: len(blocks) - index for index, block in enumerate(blocks)}
+    return depths and depths | {EMBEDDINGS: len(blocks) + 1, None: 0}

@@ -1,0 +1,202 @@
+"""Gives each parameter its rate multiplier and decay, and gathers equals into groups."""
+
+import difflib
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.groups import NEMO_GROUPS, GroupSettings
+from optim_factories.core.resolve import Settings
+from optim_factories.groups.heads import head_entries
+from optim_factories.groups.layers import NO_BLOCKS, Place, depths_of, places_of
+from optim_factories.groups.parameters import Entry, list_parameters
+
+
+class Role(NamedTuple):
+    """Why a parameter is treated as it is. Groups form by role and not by value, so a new value keeps the groups."""
+
+    is_matrix: bool = False
+    rule: int = -1
+    scaled: bool = False
+    own_bias: bool = False
+    exempt: bool = False
+    depth: int = 0
+    """The power of `layer_decay`."""
+
+    def lr_mult(self, groups: GroupSettings) -> float:
+        by_rule = groups.param_rules[self.rule].lr_mult if self.rule >= 0 else 1.0
+        by_kind = (groups.lr_mult if self.scaled else 1.0) * (groups.bias_lr_mult if self.own_bias else 1.0)
+        return by_rule * by_kind * (groups.layer_decay or 1.0) ** self.depth
+
+    def own_decay(self, groups: GroupSettings) -> float | None:
+        """None if it takes the optimizer's."""
+        if self.rule >= 0 and (by_rule := groups.param_rules[self.rule].weight_decay) is not None:
+            return by_rule
+        if self.own_bias and groups.bias_weight_decay is not None:
+            return groups.bias_weight_decay
+        return 0.0 if self.exempt else None
+
+    def as_group(self, settings: Settings) -> dict[str, Any]:
+        groups, optimizer, own = settings.groups, settings.optimizer, self.own_decay(settings.groups)
+        decay, multiplier = optimizer.weight_decay if own is None else own, self.lr_mult(groups)
+        group = {
+            "label": self._label(settings),
+            "lr_mult": multiplier,
+            "lr": optimizer.lr * multiplier,
+            "weight_decay": decay,
+        }
+        if (final := groups.final_weight_decay) is not None:
+            if own is not None:  # in proportion, where there is one
+                final = own * final / optimizer.weight_decay if optimizer.weight_decay else own
+            group.update(
+                initial_weight_decay=decay, final_weight_decay=final, weight_decay_shape=groups.weight_decay_shape
+            )
+        key = optimizer.update and optimizer.update.matrix_key
+        return group | ({key: self.is_matrix} if key else {})
+
+    def _label(self, settings: Settings) -> str:
+        parts = [type(settings.optimizer.update).__name__] * self.is_matrix
+        parts += [settings.groups.param_rules[self.rule].pattern] if self.rule >= 0 else []
+        parts += ["scale_lr_cond"] * self.scaled + ["biases"] * self.own_bias + ["no_decay"] * self.exempt
+        return ", ".join(parts + [f"layer_decay^{self.depth}"] * bool(self.depth)) or "default"
+
+
+class Survey(NamedTuple):
+    """What checking the settings needs to know of a model. Those of its parts add up, as for pipeline stages."""
+
+    trainable: list[str]
+    frozen: list[str]
+    rules_used: list[int]
+    places: list[Place]
+
+
+def _matcher(pattern: str) -> Callable[[str], object]:
+    return re.compile(fnmatch.translate(pattern)).match
+
+
+def is_flattened(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+def assign_roles(
+    parts: Sequence[tuple[nn.Module, list[Entry]]],
+    settings: Settings,
+    report: Report,
+    with_other_ranks: Callable[[Survey], Survey] = lambda survey: survey,
+) -> list[tuple[Entry, Role]]:
+    """For the trainable parameters of a model's parts. Problems are judged on the survey of the whole model."""
+    groups, update = settings.groups, settings.optimizer.update
+    option, patterns = update.not_matrices() if update else ("", None)
+    entries, matrices = [], set()
+    places: list[Place] = []
+    for model, listed in parts:
+        entries += listed
+        places += places_of(model, listed) if groups.layer_decay else [None] * len(listed)
+        if update and update.matrix_key:
+            matrices |= _hidden_matrices(model, listed, patterns)
+    role_of = _role_finder(groups, settings.path == "megatron")
+    found = [
+        (entry, role_of(entry), place)
+        for entry, place in zip(entries, places, strict=True)
+        if entry.param.requires_grad
+    ]
+    trainable, frozen = (
+        [name for e in entries if e.param.requires_grad == flag for name in e.names] for flag in (True, False)
+    )
+    survey = with_other_ranks(
+        Survey(trainable, frozen, list({role.rule for _, role, _ in found}), list(dict.fromkeys(places)))
+    )
+
+    _check_rules(groups, survey, report)
+    for pattern in patterns or ():
+        if not any(map(_matcher(pattern), survey.trainable + survey.frozen)):
+            report.error(f"optimizer_fn.{option}", pattern, _no_match(pattern, survey.trainable + survey.frozen))
+    depths = depths_of(survey.places)
+    if groups.layer_decay and not depths:
+        report.error("layer_decay", groups.layer_decay, NO_BLOCKS)
+    if not (depths or matrices):
+        return [(entry, role) for entry, role, _ in found]
+    return [(e, role._replace(is_matrix=id(e) in matrices, depth=depths.get(place, 0))) for e, role, place in found]
+
+
+def _role_finder(groups: GroupSettings, megatron: bool) -> Callable[[Entry], Role]:
+    matchers = [_matcher(rule.pattern) for rule in groups.param_rules]
+    biases_differ = groups.bias_lr_mult != 1.0 or groups.bias_weight_decay is not None
+
+    def role_of(entry: Entry) -> Role:
+        # Conditions written for NeMo's Megatron module expect the names that Megatron passes.
+        name = entry.raw_name if megatron else entry.name
+        if groups.no_weight_decay_cond is not None:
+            exempt = bool(groups.no_weight_decay_cond(name, entry.param))
+        elif groups.no_decay == (NEMO_GROUPS,):
+            exempt = name.endswith(".bias") or entry.param.ndim == 1 if megatron else "bias" in name
+        else:
+            exempt = entry.kind in groups.no_decay or (entry.marked and bool(groups.no_decay))
+        rule = next((i for i, matches in enumerate(matchers) if any(map(matches, entry.names))), -1) if matchers else -1
+        scaled = groups.scale_lr_cond is not None and bool(groups.scale_lr_cond(name, entry.param))
+        return Role(False, rule, scaled, biases_differ and entry.kind == "biases", exempt)
+
+    return role_of
+
+
+def _hidden_matrices(model: nn.Module, entries: list[Entry], patterns: Sequence[str] | None) -> set[int]:
+    matrices = [entry for entry in entries if entry.kind == "weights" and entry.param.ndim == 2 and not entry.marked]
+    if patterns is None:
+        return set(map(id, matrices)) - head_entries(model, entries)
+    matchers = list(map(_matcher, patterns))
+    return {id(entry) for entry in matrices if not any(matches(name) for matches in matchers for name in entry.names)}
+
+
+def _check_rules(groups: GroupSettings, survey: Survey, report: Report) -> None:
+    for index, rule in enumerate(groups.param_rules):
+        if index in survey.rules_used:
+            continue
+        field, matches = f"param_rules[{index}].pattern", _matcher(rule.pattern)
+        if any(map(matches, survey.trainable)):
+            report.warn(f"{field}={rule.pattern!r} has no effect: an earlier rule takes every parameter it matches.")
+        elif any(map(matches, survey.frozen)):
+            report.warn(f"{field}={rule.pattern!r} has no effect: it matches only frozen parameters.")
+        else:
+            report.error(field, rule.pattern, _no_match(rule.pattern, survey.trainable))
+
+
+def _no_match(pattern: str, names: Iterable[str]) -> str:
+    # One name for each run of numbered layers keeps the search short and the suggestions distinct.
+    examples = list({re.sub(r"\d+", "0", name): name for name in names}.values())
+    core = pattern.strip("*.")
+    near = [name for name in examples if core in name][:3] or difflib.get_close_matches(core, examples, 3, cutoff=0)
+    return f"it matches no parameter (a pattern is a glob on the whole name); near names: {', '.join(near)}"
+
+
+def entries_of(model: nn.Module) -> list[Entry]:
+    if not isinstance(model, nn.Module):
+        raise refusal("model", type(model).__name__, "pass the module itself: groups are formed by its names")
+    entries = list_parameters(model)
+    if not any(entry.param.requires_grad for entry in entries):
+        raise refusal("model", type(model).__name__, "it has no trainable parameters; unfreeze some")
+    return entries
+
+
+def group_parameters(
+    model: nn.Module, entries: list[Entry], settings: Settings, report: Report
+) -> list[dict[str, Any]]:
+    """Parameter groups as torch's optimizers take them, with `param_names` and a `label`."""
+    no_decay, update = settings.groups.no_decay, settings.optimizer.update
+    if {"norms", "embeddings"} & set(no_decay) and any(is_flattened(entry.param) for entry in entries):
+        remedy = "FSDP1 flattens parameters, which hides their kinds; use no_decay='biases', or FSDP2"
+        report.error("no_decay", list(no_decay), remedy)
+    members: dict[Role, list[Entry]] = defaultdict(list)
+    if settings.path == "pytorch" and no_decay == (NEMO_GROUPS,) and not (update and update.matrix_key):
+        members.update({Role(): [], Role(exempt=True): []})  # NeMo always makes these two, even if empty
+    for entry, role in assign_roles([(model, entries)], settings, report):
+        members[role].append(entry)
+    return [
+        {"params": [entry.param for entry in own], "param_names": [entry.name for entry in own]}
+        | role.as_group(settings)
+        for role, own in sorted(members.items())
+    ]

@@ -1,0 +1,1 @@
+"""NeMo 2's optimizer and scheduler modules, on Lightning. Imports nemo."""

@@ -1,0 +1,123 @@
+"""Our schedules as NeMo's LRSchedulerModule. They fit NeMo's own optimizer modules too."""
+
+from typing import Any
+
+import fiddle as fdl
+from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, LRSchedulerModule
+
+from optim_factories.core.calls import Call
+from optim_factories.core.curve import needs_length, plan_curve
+from optim_factories.core.errors import Report
+from optim_factories.core.log import logger
+from optim_factories.core.schedule import SCHEDULES, Schedule
+from optim_factories.core.settings import ScheduleSettings, resolve_schedule, warn_of_unset_warmup
+from optim_factories.hosts.nemo.length import count_ticks, trainer_of
+from optim_factories.runtime.scheduler import ScheduledLR
+
+
+class ScheduleModule(LRSchedulerModule):
+    """Its options are attributes, read when the optimizer is set up."""
+
+    __wrapped_init__ = True  # NeMo would record this class in checkpoints; `_record` writes NeMo's instead
+
+    def __init__(self, definition: type[Schedule], options: dict[str, Any]) -> None:
+        self.name, self._definition = definition.name, definition
+        self._option_names = tuple(options)
+        self._own_length = options["max_steps"]
+        self._assigned_lengths: list[int | None] = []
+        self._built: ScheduledLR | None = None
+        self.__dict__.update({key: value for key, value in options.items() if key != "max_steps"})
+        report = Report()
+        settings = resolve_schedule(self, report)
+        report.raise_problems()
+        self._record(settings, settings.options)
+
+    @property
+    def max_steps(self) -> int | None:
+        """A configured length survives assignment, because MegatronStrategy assigns the trainer's to every schedule."""
+        if self._has_own_length() or not self._assigned_lengths:
+            return self._own_length
+        return self._assigned_lengths[-1]
+
+    @max_steps.setter
+    def max_steps(self, value: int | None) -> None:
+        self._assigned_lengths.append(None if value == -1 else value)
+
+    def _has_own_length(self) -> bool:
+        return self._own_length is not None or vars(self).get("max_tokens") is not None
+
+    @property
+    def as_call(self) -> Call:
+        return Call(
+            vars(self).get("_definition") or SCHEDULES[self.name],
+            {key: getattr(self, key) for key in self._option_names},
+        )
+
+    def scheduler(self, model: Any, optimizer: Any) -> dict[str, Any]:
+        trainer, report = trainer_of(model), Report()
+        self._drop_assignments_by_strategy(trainer, report)
+        settings = resolve_schedule(self, report)
+        report.raise_problems()
+        if hasattr(optimizer, "mcore_optimizer"):
+            warn_of_unset_warmup(settings, report)
+        assert settings.shape is not None
+        ramps_decay = any("final_weight_decay" in group for group in optimizer.param_groups)
+        needed = needs_length(settings.shape, ramps_decay)
+        run_steps = count_ticks(trainer, settings.interval, settings.frequency, needed or settings.has_warmup)
+        curve = plan_curve(settings.shape, _peak_of(optimizer, settings), run_steps, report, ramps_decay)
+        report.conclude()
+        assert curve is not None
+        if needed:
+            logger.info("The %s schedule spans the run: %d %ss.", self.name, run_steps, settings.interval)
+
+        self._record(settings, curve.facts)
+        recorded = getattr(getattr(getattr(trainer, "lightning_module", None), "__io__", None), "optim", None)
+        if isinstance(recorded, fdl.Config) and getattr(recorded, "lr_scheduler", None) is not None:
+            recorded.lr_scheduler = self.__io__
+        if trainer is not None and self not in trainer.callbacks:
+            trainer.callbacks.append(self)
+        self._built = ScheduledLR(optimizer, curve)
+        self._built.checks_pace = trainer is None  # a trainer steps it as it is told to here
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": self._built, "interval": settings.interval, "frequency": settings.frequency},
+            "monitor": settings.shape.monitor,
+        }
+
+    def _drop_assignments_by_strategy(self, trainer: Any, report: Report) -> None:
+        """The trainer is asked directly, which also covers runs defined by epochs."""
+        if hasattr(trainer, "max_steps"):
+            self._assigned_lengths = [n for n in self._assigned_lengths if n not in (None, trainer.max_steps)]
+        if self._has_own_length() and self._assigned_lengths:
+            report.warn(f"The schedule keeps its configured length; max_steps={self._assigned_lengths[-1]} is ignored.")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._built is not None and not self._built.was_loaded and trainer.global_step > 0:
+            # The checkpoint came from a run with no schedule.
+            settings = resolve_schedule(self, Report())
+            done = trainer.global_step if settings.interval == "step" else trainer.current_epoch
+            self._built.catch_up(done // settings.frequency)
+
+    def _record(self, settings: ScheduleSettings, values: Any) -> None:
+        """A checkpoint's context must load without this package, and only the cosine has a twin in NeMo."""
+        self.__io__ = None
+        if self.name == "cosine_annealing" and not settings.options.get("start_step"):
+            known = {key: values[key] for key in ("max_steps", "min_lr") if key in values}
+            self.__io__ = fdl.Config(
+                CosineAnnealingScheduler,
+                warmup_steps=values.get("warmup_steps", 0),
+                constant_steps=values.get("constant_steps", 0),
+                interval=settings.interval,
+                frequency=settings.frequency,
+                monitor=self.monitor,
+                **known,
+            )
+
+
+def _peak_of(optimizer: Any, settings: ScheduleSettings) -> float:
+    if "lr" in optimizer.defaults:
+        return float(optimizer.defaults["lr"])
+    if optimizer.param_groups:
+        first = optimizer.param_groups[0]
+        return float(first.get("pre_mult_lr", first["lr"]))
+    return max(1.0, settings.options.get("min_lr", 0.0))  # a pipeline stage with nothing to train

@@ -1,0 +1,55 @@
+"""Configs in a plain PyTorch loop, with no NeMo or Lightning import."""
+
+import nemo_run as run
+from torch import nn
+from torch.optim import Optimizer
+
+from optim_factories.core.checks import check_length
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.resolve import resolve
+from optim_factories.runtime.assemble import assemble_optimizer, curve_per_update, settings_to_build
+from optim_factories.runtime.scheduler import ScheduledLR
+
+
+def build(config: run.Config, model: nn.Module, max_steps: int | None = None) -> tuple[Optimizer, ScheduledLR]:
+    """The optimizer and its scheduler. Call `scheduler.step()` after every `optimizer.step()`.
+
+    `max_steps` is the run's number of updates. It is needed if the schedule depends on a length and has none.
+    """
+    report = Report()
+    settings = settings_to_build(config, report)
+    curve = curve_per_update(settings, max_steps, report)
+    optimizer = assemble_optimizer(model, settings, report)
+    return optimizer, ScheduledLR(optimizer, curve)
+
+
+def build_optimizer(config: run.Config, model: nn.Module) -> Optimizer:
+    """The first half of `build`. Until a scheduler drives it, it stays at the peak rate."""
+    report = Report()
+    return assemble_optimizer(model, settings_to_build(config, report), report)
+
+
+def build_scheduler(config: run.Config, optimizer: Optimizer, max_steps: int | None = None) -> ScheduledLR:
+    """The second half of `build`. Each group's own rate is its peak, so any torch optimizer will do."""
+    if not isinstance(optimizer, Optimizer):
+        raise refusal("optimizer", type(optimizer).__name__, "pass a torch optimizer, as build_optimizer returns")
+    report = Report()
+    settings = resolve(config, report)
+    if settings.groups.ramps_decay and not any("final_weight_decay" in group for group in optimizer.param_groups):
+        remedy = "the ramp is part of the groups; build the optimizer from this config too"
+        report.error("final_weight_decay", settings.groups.final_weight_decay, remedy)
+    curve = curve_per_update(settings, max_steps, report)
+    report.conclude()
+    return ScheduledLR(optimizer, curve)
+
+
+def learning_rates(config: run.Config, max_steps: int | None = None) -> list[float]:
+    """The rates of updates 0 to max_steps - 1, for a group with no multiplier. The default is the schedule's length."""
+    report = Report()
+    settings = resolve(config, report)
+    curve = curve_per_update(settings, max_steps, report)
+    steps = check_length(max_steps, report) or settings.schedule.options.get("max_steps")
+    if steps is None:
+        raise refusal("max_steps", None, "say how many updates to list")
+    report.conclude()
+    return [curve(step) for step in range(steps)]

@@ -1,1 +1,0 @@
-"""Adapters to NeMo's optimizer and scheduler modules, and to Lightning. Imports nemo."""

@@ -1,0 +1,15 @@
+from optim_factories.core.checks import NonNegative
+from optim_factories.core.registry import define
+from optim_factories.optimizers.adam import TorchAdam
+
+
+@define
+class AdamW(TorchAdam):
+    """Adam with decoupled decay.
+
+    Loshchilov and Hutter (2017), arXiv 1711.05101.
+    """
+
+    weight_decay: NonNegative = 0.01
+
+    mirrors = ("torch", "AdamW")

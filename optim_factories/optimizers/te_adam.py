@@ -1,0 +1,46 @@
+from collections.abc import Mapping
+from dataclasses import field, replace
+
+from optim_factories.core.checks import DtypeName, NonNegative
+from optim_factories.core.registry import define
+from optim_factories.core.update import LibraryKernel
+from optim_factories.optimizers.adam import AdamFamily
+
+_DTYPE_OPTIONS = {"master_param": "master_weight_dtype", "exp_avg": "exp_avg_dtype", "exp_avg_sq": "exp_avg_sq_dtype"}
+
+
+@define
+class TeAdam(AdamFamily):
+    """Transformer Engine's FusedAdam.
+
+    Configuring it does not need TE. Where TE is not usable, building fails, or with `fallback=True` runs the same
+    arithmetic in torch and logs it.
+    """
+
+    weight_decay: NonNegative = 0.01
+    adam_w_mode: bool = True
+    bias_correction: bool = True
+    master_weights: bool = True
+    fallback: bool = False
+    amsgrad: bool = field(default=False, kw_only=True)
+    store_param_remainders: bool = field(default=False, kw_only=True)
+    master_weight_dtype: DtypeName = field(default="float32", kw_only=True)
+    exp_avg_dtype: DtypeName = field(default="float32", kw_only=True)
+    exp_avg_sq_dtype: DtypeName = field(default="float32", kw_only=True)
+    backend: str = field(default="te", kw_only=True)
+
+    backends = ("te",)
+    executors = ()
+    mirrors = ("transformer_engine", "FusedAdam")
+
+    def narrow_state(self) -> Mapping[str, str]:
+        dtypes = {key: getattr(self, option) for key, option in _DTYPE_OPTIONS.items()}
+        dtypes |= {"master_param": "int16"} if self.store_param_remainders else {}
+        return {key: dtype for key, dtype in dtypes.items() if dtype != "float32"}
+
+    def library_kernel(self) -> LibraryKernel | None:
+        kernel = super().library_kernel()
+        if kernel and self.backend == "te":
+            own = {name: getattr(self, name) for name in (*_DTYPE_OPTIONS.values(), "store_param_remainders")}
+            return replace(kernel, constructor={**kernel.constructor, **own})
+        return kernel

@@ -1,0 +1,56 @@
+"""The bundled job's arguments, checked."""
+
+from dataclasses import dataclass
+
+import nemo_run as run
+
+from optim_factories.core.calls import Call, is_config, read_call
+from optim_factories.core.checks import Values, check_fields
+from optim_factories.core.errors import Report
+from optim_factories.core.megatron import LOSS_SCALE_DEFAULTS
+from optim_factories.factories.generated import adamw, cosine_annealing
+
+
+def is_bundled_job(task: object) -> bool:
+    return is_config(task) and (read_call(task).module, read_call(task).name) == (
+        "optim_factories.training.job",
+        "train",
+    )
+
+
+def default_optim() -> run.Config:
+    return adamw(lr=3e-3, beta2=0.95, weight_decay=0.1, clip_grad=1.0, lr_scheduler=cosine_annealing(warmup_ratio=0.05))
+
+
+@dataclass(frozen=True)
+class Job:
+    max_steps: int
+    model: str | None
+    data: str | None
+    out_dir: str | None
+    batch_size: int
+    seq_length: int
+    precision: str
+    val_every: int
+    checkpoint_every: int
+    seed: int
+    loss_scaling: Values
+
+
+def resolve_job(call: Call, report: Report) -> Job | None:
+    arguments, known_problems = call.arguments, len(report.problems)
+    values = check_fields({k: v for k, v in arguments.items() if k != "optim"}, "", report, vars(call.target)["checks"])
+    if len(report.problems) > known_problems:
+        return None
+    scaling = {name: value for name in LOSS_SCALE_DEFAULTS if (value := values.pop(name)) is not None}
+    dtype = values["precision"]
+    for name, value in scaling.items() if dtype != "fp16" else ():
+        report.error(name, value, "loss scaling is for fp16; set precision=16-mixed or 16-true")
+    is_true = dtype == "fp32" or str(arguments["precision"]).endswith("-true")
+    values["precision"] = f"{dtype.removeprefix('fp')}-{'true' if is_true else 'mixed'}"
+    return Job(**values, loss_scaling=scaling)
+
+
+def check_ranks(batch_size: int, ranks: int, report: Report) -> None:
+    if batch_size % ranks:
+        report.error("batch_size", batch_size, f"it is shared by {ranks} ranks; use a multiple of {ranks}")

@@ -1,0 +1,122 @@
+"""From a config and a model to an optimizer and its curve. Every host starts here."""
+
+import copy
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import fiddle as fdl
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from optim_factories.compat.versions import check_age
+from optim_factories.core.checks import check_length
+from optim_factories.core.curve import Curve, plan_curve
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.external import External
+from optim_factories.core.resolve import Settings, resolve, wrong_path
+from optim_factories.groups.released import regrouped_names
+from optim_factories.groups.roles import entries_of, group_parameters
+
+
+def built(value: Any) -> Any:
+    """The object, whether it is given as a config or as itself."""
+    return fdl.build(value) if isinstance(value, fdl.Buildable) else value
+
+
+def with_built_conditions(settings: Settings) -> Settings:
+    """A config may hold the user's conditions as configs of their own."""
+    groups = settings.groups
+    conditions = {name: built(getattr(groups, name)) for name in ("no_weight_decay_cond", "scale_lr_cond")}
+    return replace(settings, groups=replace(groups, **conditions))
+
+
+def settings_to_build(config: object, report: Report) -> Settings:
+    """For any host but Megatron."""
+    check_age("torch", report)
+    settings = with_built_conditions(resolve(config, report))
+    if settings.path == "megatron":
+        raise refusal("optim", settings.optimizer.name, wrong_path("megatron"))
+    return settings
+
+
+def assemble_optimizer(model: nn.Module, settings: Settings, report: Report) -> Optimizer:
+    """Concludes `report`."""
+    # Configuring and checking need no executor, and so do without the time that they take to import.
+    from optim_factories.runtime.create import create_optimizer
+    from optim_factories.runtime.external import create_external
+
+    report.raise_problems()
+    entries, foreign = entries_of(model), settings.optimizer.foreign
+    groups = group_parameters(model, entries, settings, report)
+    report.conclude()
+    if isinstance(foreign, External):
+        return create_external(groups, foreign, settings.clip_grad)
+    if foreign is not None:
+        return built(foreign)(groups)
+    assert settings.optimizer.update is not None
+    optimizer = create_optimizer(groups, settings.optimizer.update, settings.clip_grad)
+    optimizer.regrouped = regrouped_names(model, entries, settings)
+    return optimizer
+
+
+def curve_per_update(settings: Settings, max_steps: object, report: Report) -> Curve:
+    if settings.schedule.interval == "epoch":
+        remedy = "only a Lightning Trainer knows the epochs; use 'step', with frequency set to the updates in an epoch"
+        report.error("lr_scheduler.interval", "epoch", remedy)
+    run_steps = check_length(max_steps, report)
+    report.raise_problems()
+    curve = curve_of(settings, run_steps, report)
+    report.raise_problems()
+    assert curve is not None
+    return curve
+
+
+def curve_of(settings: Settings, run_steps: int | None, report: Report) -> Curve | None:
+    """The rate by update, for our schedules and NeMo's, with `frequency` taken into account."""
+    shape, frequency = settings.schedule.shape, settings.schedule.frequency
+    if shape is None:
+        curve = _nemo_curve(settings, run_steps, report)
+    else:
+        ticks = run_steps and max(1, run_steps // frequency)
+        curve = plan_curve(shape, settings.optimizer.lr, ticks, report, settings.groups.ramps_decay)
+    if curve is None:
+        return None
+    return replace(
+        curve, frequency=frequency, key_steps={step * frequency: note for step, note in curve.key_steps.items()}
+    )
+
+
+def _nemo_curve(settings: Settings, run_steps: int | None, report: Report) -> Curve | None:
+    """Asks NeMo's real scheduler, which is a function of the step, so the answer has its quirks too."""
+    schedule, peak = settings.schedule, settings.optimizer.lr
+    if not schedule.name.startswith("nemo."):
+        report.error(
+            "lr_scheduler", schedule.name, "only this package's schedules and NeMo's are known outside a Trainer"
+        )
+        return None
+    module = copy.copy(built(schedule.foreign))
+    if settings.path == "megatron" and run_steps:
+        module.max_steps = run_steps  # as MegatronStrategy does
+    elif run_steps and module.max_steps < run_steps:
+        report.warn(
+            f"NeMo's scheduler ends at its own max_steps={module.max_steps}, and the run has {run_steps} steps: only "
+            "MegatronStrategy gives it the run's length. Set lr_scheduler.max_steps, or use one of our schedules."
+        )
+
+    def rate(step: int) -> float:
+        scheduler.last_epoch = step
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # get_lr objects to being called outside step
+            return float(scheduler.get_lr()[0])
+
+    warmup = getattr(module, "warmup_steps", None) or 0
+    try:
+        scheduler = module.scheduler(None, torch.optim.SGD([torch.zeros(1)], lr=peak))["lr_scheduler"]["scheduler"]
+        rate(warmup + 1)
+    except (ValueError, AssertionError, ZeroDivisionError) as error:
+        report.error("lr_scheduler", dict(schedule.options), f"NeMo's scheduler fails with a peak of {peak:g}: {error}")
+        return None
+    facts = {"name": schedule.name, **schedule.options, "max_steps": module.max_steps}
+    return Curve(rate, peak, facts, {warmup: "warm-up ends"} if warmup else {})

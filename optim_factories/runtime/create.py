@@ -1,0 +1,85 @@
+"""From checked settings to an optimizer."""
+
+import traceback
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from optim_factories.core.errors import OptimConfigError, refusal
+from optim_factories.core.log import logger
+from optim_factories.core.settings import OptimizerSettings
+from optim_factories.core.update import Update
+from optim_factories.runtime.batch import Group, working_dtype
+from optim_factories.runtime.checkpoint import FORMAT_VERSION, identity_of
+from optim_factories.runtime.executors.vendors import library_class
+from optim_factories.runtime.optimizer import ManagedOptimizer, optimizer_class
+
+
+def require_backend(settings: OptimizerSettings) -> None:
+    """Fails before the model is built if a GPU library is missing."""
+    update = settings.update
+    if update and settings.foreign is None and update.backend in ("te", "apex") and not update.option("fallback"):
+        library_class(update)
+
+
+def defaults_of(update: Update, clip_grad: float | None) -> Group:
+    return update.as_group() | identity_of(update) | {"clip_grad": clip_grad, "format_version": FORMAT_VERSION}
+
+
+def class_for(update: Update) -> type[ManagedOptimizer]:
+    kernel = update.library_kernel() if update.backend == "torch" else None
+    if kernel is None:
+        return optimizer_class(type(update))
+    name = kernel.class_name + "W" * bool(kernel.group.get("decoupled_weight_decay"))
+    return optimizer_class(type(update), (getattr(torch.optim, name),))
+
+
+def create_optimizer(params: Iterable, update: Update, clip_grad: float | None = None) -> ManagedOptimizer:
+    params = params if isinstance(params, torch.Tensor) else list(params)
+    try:
+        optimizer = _create(params, update, clip_grad)
+    except OptimConfigError as error:
+        if not update.option("fallback") or error.field != "optimizer_fn.backend":
+            raise
+        if narrow := dict(update.narrow_state()):
+            remedy = "only Transformer Engine keeps state in these dtypes, so there is no fallback"
+            raise refusal("optimizer_fn.fallback", True, f"{remedy}: {narrow}") from error
+        optimizer = _create(params, replace(update, backend="torch"), clip_grad)
+        cause = f"{update.name}: Transformer Engine is not usable here"
+        logger.warning("%s; falling back to the same maths on %s.", cause, optimizer.describe_kernel())
+    else:
+        logger.info("%s: backend %s, on %s.", update.name, update.backend, optimizer.describe_kernel())
+    if any(working_dtype(update, p) == torch.float16 for group in optimizer.param_groups for p in group["params"]):
+        logger.warning(
+            "%s keeps fp16 state for fp16 parameters, which underflows; set master_weights=True.", update.name
+        )
+    return optimizer
+
+
+def _create(params: Iterable, update: Update, clip_grad: float | None) -> ManagedOptimizer:
+    # torch fills the defaults into the dicts that it is given, which would leak into a second attempt.
+    groups = [dict(each) if isinstance(each, dict) else each for each in params] if isinstance(params, list) else params
+    optimizer = object.__new__(class_for(update))
+    if _is_built_by_zero():
+        optimizer.splits_groups = False  # it pairs its own groups with ours
+        if update.own_clip:
+            remedy = "under ZeroRedundancyOptimizer each rank would see only its own gradients' norm; set it to None"
+            raise refusal("optimizer_fn.max_grad_norm", update.own_clip, f"{remedy} and call clip_grad_norm_")
+    ManagedOptimizer.__init__(optimizer, groups, defaults_of(update, clip_grad))
+    return optimizer
+
+
+def _is_built_by_zero() -> bool:
+    """It hands each rank some of the parameters, and gives no other sign of that."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.endswith("zero_redundancy_optimizer") for name in callers)
+
+
+def revive(unpickled: Any, update_class: type[Update], state: dict[str, Any]) -> None:
+    """Makes an optimizer of a format 1 pickle, whose small state tensors were views of shared ones."""
+    unpickled.__class__ = class_for(update_class.from_group(state["defaults"]))
+    for own in state["state"].values():
+        own.update({key: value.clone() for key, value in own.items() if isinstance(value, torch.Tensor)})
+    unpickled.__setstate__(state)

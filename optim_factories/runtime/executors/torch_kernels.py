@@ -1,0 +1,86 @@
+"""torch's own Adam and SGD kernels, fused wherever that gives the right answer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from optim_factories.core.errors import refusal
+from optim_factories.core.update import Update
+from optim_factories.runtime.batch import LOW_PRECISION, Batch, indices_by, working_device, working_dtype
+from optim_factories.runtime.executors.base import LibraryExecutor
+from optim_factories.runtime.norms import scale_in_place
+from optim_factories.runtime.sharding import Placement
+
+_FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+def has_fused_kernel(update: Update, param: Tensor) -> bool:
+    device, kernel = working_device(update, param), update.library_kernel()
+    # torch 2.13's CPU SGD leaves most of a bf16 or fp16 tensor unchanged.
+    broken = (
+        kernel and kernel.class_name == "SGD" and device.type == "cpu" and working_dtype(update, param) in LOW_PRECISION
+    )
+    return param.is_floating_point() and device.type in _FUSED_DEVICES and not broken
+
+
+class TorchKernels(LibraryExecutor):
+    reads_tensor_rate = True
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self.description = kind, f"torch's {kind} kernel"
+
+    def check(self, update: Update, param: Tensor, placement: Placement) -> None:
+        if update.option("fused") and self.kind != "fused":
+            remedy = f"torch has no correct fused kernel for {param.dtype} on {param.device}; leave it None"
+            raise refusal("optimizer_fn.fused", True, remedy)
+
+    def _counts_on_device(self, batch: Batch) -> bool:
+        return self.kind == "fused" or bool(batch.update.option("capturable"))
+
+    def apply(self, batch: Batch, scale: Tensor | None) -> None:
+        kernel = batch.update.library_kernel()
+        assert kernel is not None
+        columns = (batch.weights, batch.grads, *batch.buffers.values())
+        fusable = [self.kind == "fused" and not batch.grads[0].is_sparse] * len(batch.weights)
+        if fusable[0] and not all(all(map(Tensor.is_contiguous, column)) for column in columns):
+            fusable = list(map(same_dense_layout, *columns))
+        for fused, indices in indices_by(fusable).items():
+            part, options = batch.pick(indices), dict(kernel.group)
+            if fused:
+                options["grad_scale"] = None if scale is None else scale.reciprocal().to(part.device, torch.float32)
+            else:
+                scale_in_place(part.grads, scale)
+                options["foreach"] = batch.update.foreach
+            (_sgd if kernel.class_name == "SGD" else _adam)(part, fused, options)
+
+
+def same_dense_layout(*tensors: Tensor) -> bool:
+    """Kernels that walk raw memory silently pair the wrong elements when layouts differ."""
+    formats = (torch.contiguous_format, torch.channels_last)
+    return any(all(tensor.is_contiguous(memory_format=each) for tensor in tensors) for each in formats)
+
+
+def _adam(batch: Batch, fused: bool, options: dict[str, Any]) -> None:
+    options["beta1"], options["beta2"] = options.pop("betas")
+    firsts, seconds, *maxima = batch.buffers.values()
+    lists = (batch.weights, batch.grads, firsts, seconds, maxima[0] if maxima else [])
+    if fused:
+        kernel = torch._fused_adamw_ if options.pop("decoupled_weight_decay") else torch._fused_adam_
+        kernel(*lists, batch.steps, **options)
+    else:
+        before = list(torch._foreach_sub(batch.steps, 1))  # this function counts the step itself
+        capturable = bool(batch.update.option("capturable"))
+        adam(*lists, before, capturable=capturable, has_complex=batch.weights[0].is_complex(), **options)
+
+
+def _sgd(batch: Batch, fused: bool, options: dict[str, Any]) -> None:
+    grads = batch.grads
+    if grads[0].is_sparse and options["weight_decay"]:
+        grads = [grad.to_dense() for grad in grads]
+    if batch.number == 1:
+        options["dampening"] = 0.0  # so that the buffer, which starts at 0, becomes the first gradient
+    buffers: list[Any] = next(iter(batch.buffers.values()), [None] * len(grads))
+    sgd(batch.weights, grads, buffers, has_sparse_grad=grads[0].is_sparse, fused=fused, **options)

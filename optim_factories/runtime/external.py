@@ -1,0 +1,121 @@
+"""Another library's optimizer class, with clipping and with this package's way to resume."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.external import External
+from optim_factories.core.log import logger, warn_once
+from optim_factories.groups.roles import is_flattened
+from optim_factories.runtime import checkpoint
+from optim_factories.runtime.batch import LOW_PRECISION, Group, indices_by, pick
+from optim_factories.runtime.group_settings import ConfiguredOptimizer
+from optim_factories.runtime.norms import clipping_factor, global_norm, scale_in_place, square_sums
+from optim_factories.runtime.sharding import Sharding, locals_of, placed_like
+
+_OURS = ("optimizer", "rule", "decay", "format_version", "peak_lr", "label", "lr_mult", "param_names")
+
+
+class _Driven(ConfiguredOptimizer):
+    _clip_grad: float | None = None
+    _identity: Group
+
+    def __reduce_ex__(self, protocol: object) -> tuple:
+        ours = {"_clip_grad": self._clip_grad, "_identity": self._identity}
+        return _new, (type(self).__bases__[1],), self.__getstate__() | ours
+
+    def _admit(self, group: Group) -> None:
+        group.update(self._identity)
+        name, params = self._identity["optimizer"], group["params"]
+        if any(map(is_flattened, params)) and self._clip_grad:
+            raise refusal("optim", name, "FSDP1 flattens parameters, so clip_grad would be wrong; use FSDP2")
+        if any(map(is_flattened, params)) or any(Sharding().kinds(params)):
+            warn_once(
+                f"The parameters are sharded. Whether {name} takes its norms over whole tensors is not known here."
+            )
+        if any(param.dtype in LOW_PRECISION for param in params):
+            warn_once(f"{name} gets no master weights here, so small updates to bf16 or fp16 weights may round away.")
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: object) -> Any:
+        step: Callable = super().step
+        if closure is None:
+            self._clip()
+            return step(**options)
+
+        def then_clip() -> object:
+            loss = closure()
+            self._clip()
+            return loss
+
+        return step(then_clip, **options)
+
+    @torch.no_grad()
+    def _clip(self) -> None:
+        params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if not (self._clip_grad and params):
+            return
+        for param in params:
+            param.grad = placed_like(param.grad, param)
+        sharding, grads = Sharding(), locals_of([param.grad for param in params])
+        alike = indices_by(
+            zip(sharding.kinds(params), ((g.dtype, g.device, g.layout) for g in grads), strict=True)
+        ).values()
+        squares = [(square_sums(pick(grads, each)).sum(), sharding.placement(params[each[0]]).cuts) for each in alike]
+        scale = clipping_factor(global_norm(squares), self._clip_grad)
+        for each in alike:
+            scale_in_place(pick(grads, each), scale)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pairing = checkpoint.pair(state_dict, self.param_groups, frozenset())
+        before = [dict(group) for group in self.param_groups]
+
+        def keep_settings(_: object) -> None:
+            # What the class keeps in its groups, such as a step count, stays as it was loaded.
+            for group, live, configured in zip(self.param_groups, before, self._configured_groups(), strict=True):
+                group.update({key: live[key] for key in (*configured, *_OURS, "lr") if key in live})
+                for key in {"initial_weight_decay", "final_weight_decay"} - live.keys():
+                    group.pop(key, None)
+            self._carry_settings(state_dict, pairing)
+
+        with self.register_load_state_dict_post_hook(keep_settings, prepend=True):
+            super().load_state_dict(state_dict)
+
+
+@functools.cache
+def _driven(cls: type) -> type[_Driven]:
+    return type(cls.__name__, (_Driven, cls), {})
+
+
+def _new(cls: type) -> _Driven:
+    return object.__new__(_driven(cls))
+
+
+def create_external(groups: Any, external: External, clip_grad: float | None) -> _Driven:
+    report = Report()
+    external.check_class(report)
+    report.raise_problems()
+    cls = external.load()
+    arguments, optimizer = external.arguments(cls), _new(cls)
+    groups = list(groups)
+    for group in groups if "weight_decay" not in arguments else ():
+        if isinstance(group, dict) and (decay := group.get("weight_decay") or group.get("final_weight_decay")):
+            raise refusal("weight_decay", decay, f"{cls.__name__} has no weight decay; use 0 for every group")
+    name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+    optimizer._clip_grad = clip_grad
+    optimizer._identity = {
+        "optimizer": name,
+        "rule": name,
+        "decay": "unknown",
+        "format_version": checkpoint.FORMAT_VERSION,
+    }
+    try:
+        cls.__init__(optimizer, groups, **arguments)  # type: ignore[misc]
+    except (TypeError, ValueError) as error:
+        raise refusal("optimizer_fn.target", external.target, f"it refuses its arguments: {error}") from error
+    if clip_grad:  # a fused class would unscale fp16 gradients itself, after they were clipped
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+    logger.info("external: %s, on its own kernel.", external.target)
+    return optimizer

@@ -1,0 +1,64 @@
+"""Runs a MatrixPass: each matrix is transformed once, on one rank, with small ones of one shape in one call."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from optim_factories.core.update import MatrixPass, Pass
+from optim_factories.runtime.batch import Batch, current_weights, indices_by
+from optim_factories.runtime.program import GRAD, WEIGHTS, bind
+from optim_factories.runtime.sharding import transform_whole
+
+Transform = Callable[[Tensor], Tensor]
+# Elements that a rank transforms at once. A matrix of a quarter of that or more fills the device alone.
+_AT_ONCE_CPU = 1 << 19
+_AT_ONCE_DEVICE = 1 << 24
+
+
+def run_matrix_pass(
+    batch: Batch, request: MatrixPass, scale: Tensor | None, run: Callable[[Batch, Pass, None], object]
+) -> None:
+    for chunk in map(batch.pick, _chunks(batch)):
+        placements = [chunk.placement(index) for index in range(len(chunk.params))]
+        results = transform_whole(
+            _directions(chunk, request, scale),
+            placements,
+            lambda indices, matrices: _transform_alike(matrices, request.transform),
+        )
+        run(replace(chunk, grads=results), request.then, None)
+
+
+def _chunks(batch: Batch) -> Iterator[list[int]]:
+    """Each gives every rank the same work. They follow from whole shapes, so all ranks form the same ones."""
+    cuts = batch.placement().cuts
+    ranks = math.prod(cut.group.size() for cut in cuts)
+    at_once = _AT_ONCE_CPU if (cuts[0].device if cuts else batch.device).type == "cpu" else _AT_ONCE_DEVICE
+    for shape, alike in indices_by(batch.placement(index).shape for index in range(len(batch.params))).items():
+        if size := math.prod(shape):
+            count = ranks * (at_once // size if size < at_once // 4 else 1)
+            yield from (alike[start : start + count] for start in range(0, len(alike), count))
+
+
+def _directions(batch: Batch, request: MatrixPass, scale: Tensor | None) -> list[Tensor]:
+    program, factors, scalars = bind(request.direction, len(batch.buffers))
+    columns = [batch.weights, batch.grads, *batch.buffers.values()]
+    # Small matrices are joined, since for them a launch costs more than a copy.
+    inputs = [_joined(tensors) if column in program.reads else None for column, tensors in enumerate(columns)]
+    if (weights := inputs[WEIGHTS]) is not None:
+        inputs[WEIGHTS] = current_weights(weights, _joined(batch.masters) if batch.masters else None, batch.dtype)
+    if (grads := inputs[GRAD]) is not None:
+        inputs[GRAD] = grads.to(batch.dtype) if scale is None else grads.to(batch.dtype) * scale
+    (joined,) = program.device.forward(*inputs, *factors, *scalars)
+    parts = joined.to(request.dtype).split([weight.numel() for weight in batch.weights])
+    return [part.view(weight.shape) for part, weight in zip(parts, batch.weights, strict=True)]
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors]) if len(tensors) > 1 else tensors[0].flatten()
+
+
+def _transform_alike(matrices: list[Tensor], transform: Transform) -> list[Tensor]:
+    return list(transform(torch.stack(matrices) if len(matrices) > 1 else matrices[0][None]))

@@ -1,0 +1,55 @@
+"""Gradient norms, and the factor that clips them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from optim_factories.runtime.sharding import Cut, sum_over_ranks
+
+_DOT_CHUNK = 1 << 20
+_DOT_WORTHWHILE = 1 << 14
+
+
+def square_sums(tensors: list[Tensor]) -> Tensor:
+    """The sum of squares of each tensor, in at least fp32. The tensors share a device, a dtype and a layout."""
+    if tensors[0].is_sparse:
+        tensors = [tensor.coalesce().values() for tensor in tensors]
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    large = [i for i, t in enumerate(tensors) if t.numel() >= _DOT_WORTHWHILE] if tensors[0].is_cpu else []
+    if not large or dtype.is_complex:
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).square_()
+    # On CPU, torch's norm is slower than a dot product and is off by 0.1% at 16M elements.
+    small = sorted(set(range(len(tensors))).difference(large))
+    sums = torch.zeros(len(tensors), dtype=dtype)
+    if small:
+        sums[small] = square_sums([tensors[index] for index in small])
+    sums[large] = torch.tensor([_dot_with_itself(tensors[index], dtype) for index in large], dtype=dtype)
+    return sums
+
+
+def _dot_with_itself(tensor: Tensor, dtype: torch.dtype) -> float:
+    pieces = (piece.to(dtype) for piece in tensor.reshape(-1).split(_DOT_CHUNK))
+    return sum(torch.dot(piece, piece).item() for piece in pieces)
+
+
+def global_norm(local_squares: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> Tensor:
+    sum_over_ranks(local_squares)
+    device = next((each.device for each, _ in local_squares if not each.is_cpu), "cpu")
+    return torch.stack([each.to(device, non_blocking=True) for each, _ in local_squares]).sum().sqrt()
+
+
+def clipping_factor(norm: Tensor, clip_grad: float | None, own_clip: float | None = None) -> Tensor | None:
+    """None stands for 1. Executors apply it as they read the gradients, which saves a pass."""
+    scale = torch.ones_like(norm)
+    if clip_grad:
+        scale = scale.minimum(clip_grad / (norm + 1e-6))
+    if own_clip:
+        scale = scale.minimum(own_clip / norm)
+    # On a GPU the comparison would stall the stream.
+    return None if scale.is_cpu and scale == 1 else scale
+
+
+def scale_in_place(grads: list[Tensor], scale: Tensor | None) -> None:
+    if scale is not None:
+        torch._foreach_mul_(grads, scale.to(grads[0].device))

@@ -1,0 +1,146 @@
+"""A curve as a torch LRScheduler. Its state is the step; the rate is always recomputed from the config."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from optim_factories.core.curve import Curve
+from optim_factories.core.errors import refusal
+from optim_factories.core.log import log_resume_changes, logger, same_value
+from optim_factories.core.schedule import remaining
+from optim_factories.runtime.checkpoint import FORMAT_VERSION, check_version
+from optim_factories.runtime.group_settings import set_rate
+
+# It follows the schedule's name in the state of a scheduler that was not in charge. A key of its own would make older
+# checkpoints unreadable to torch.distributed.checkpoint.
+_IDLE = " (idle)"
+_RUSHED_UPDATES = 5
+
+
+class ScheduledLR(LRScheduler):
+    """Scales the whole curve, floor included, by each group's share of the peak. It also ramps the weight decay.
+
+    It is in charge while the rates are the ones that it would set. Only then does loading make it write.
+    """
+
+    was_loaded = False
+    checks_pace = True
+    """Warn, once, unless it is stepped once per update."""
+    _just_loaded = False
+    _rates_as_loaded: list[float] | None = None
+    _last_update: int | None = None
+    _rushed = 0
+
+    def __init__(self, optimizer: Optimizer, curve: Curve) -> None:
+        self.curve = curve
+        super().__init__(optimizer)
+        self._watch_optimizer()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._watch_optimizer()  # a copy of an optimizer has no hooks
+
+    def _watch_optimizer(self) -> None:
+        if hasattr(self.optimizer, "_optimizer_load_state_dict_post_hooks"):  # NeMo's wrapper for Megatron has none
+            self.optimizer.register_load_state_dict_post_hook(self._after_optimizer_loads)
+            self.optimizer.register_step_post_hook(self._after_update)
+
+    def get_lr(self) -> list[Any]:
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:  # added in mid-run
+            self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
+        self.base_lrs = [float(base) for base in self.base_lrs[: len(self.optimizer.param_groups)]]
+        rate = self.curve(max(0, self.last_epoch))
+        return [base / self.curve.peak * rate for base in self.base_lrs]
+
+    def step(self, epoch: int | None = None) -> None:
+        super().step(epoch)
+        self._just_loaded = False
+        self._write_decays()
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def in_charge(self) -> bool:
+        # A group that was added since the last step still has its own rate. A tensor rounds to fp32.
+        pairs = zip(self._rates()[: len(self._last_lr)], self.get_lr(), strict=False)
+        return self.last_epoch >= 0 and all(math.isclose(rate, ours, rel_tol=1e-6) for rate, ours in pairs)
+
+    def move_to(self, step: int, write: bool = True) -> None:
+        self.last_epoch, self._step_count, self._last_update = step, step + 1, None
+        self._last_lr = self.get_lr()
+        if write:
+            for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+                set_rate(group, float(rate))
+            self._write_decays()
+
+    def catch_up(self, step: int) -> None:
+        """For a resume that had no scheduler state. A rate that was set since the optimizer loaded is left alone."""
+        self.move_to(step, write=self.in_charge() or self._rates_as_loaded in (None, self._rates()))
+
+    def _write_decays(self) -> None:
+        groups = self.optimizer.param_groups
+        ramp = next((group for group in groups if group.get("initial_weight_decay")), None)
+        for group in groups:
+            if ramp and "final_weight_decay" not in group and "label" not in group:  # added in mid-run
+                growth, decay = ramp["final_weight_decay"] / ramp["initial_weight_decay"], group["weight_decay"]
+                group.update(initial_weight_decay=decay, final_weight_decay=decay * growth)
+                group.update(weight_decay_shape=ramp["weight_decay_shape"])
+            if "final_weight_decay" in group:
+                left = remaining(group["weight_decay_shape"], self.curve.progress(self.last_epoch))
+                group["weight_decay"] = left * group["initial_weight_decay"] + (1 - left) * group["final_weight_decay"]
+
+    def _after_optimizer_loads(self, _: object) -> None:
+        self._rates_as_loaded, self._last_update = self._rates(), None
+        if self._just_loaded:  # the scheduler was loaded first, and the optimizer has brought back the saved rate
+            self.move_to(self.last_epoch)
+
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        rate = optimizer.param_groups[0]["lr"]
+        if not isinstance(rate, Tensor) and rate == 0 and self._last_lr[0] != 0:
+            return  # torch.distributed.checkpoint is making the state
+        self._just_loaded = False
+        last, self._last_update = self._last_update, self.last_epoch
+        if not self.checks_pace or self.curve.is_constant or last is None:
+            return
+        # Overflows in fp16 skip updates too, but not every other one.
+        self._rushed = self._rushed + 1 if self.last_epoch - last > 1 else 0
+        if (last == self.last_epoch or self._rushed >= _RUSHED_UPDATES) and self.in_charge():
+            self.checks_pace = False
+            logger.warning(
+                "The %s scheduler %s, so the rates are not the configured ones. Call scheduler.step() once after each "
+                "optimizer.step(). In Lightning, return it as {'scheduler': scheduler, 'interval': 'step'}.",
+                self.curve.facts["name"],
+                "was not stepped between two updates"
+                if last == self.last_epoch
+                else "is stepped several times per update",
+            )
+
+    def _facts(self) -> dict[str, Any]:
+        return self.curve.facts | {"lr": self.curve.peak}
+
+    def state_dict(self) -> dict[str, Any]:
+        schedule = self._facts()
+        schedule["name"] += "" if self.in_charge() else _IDLE
+        return {"format_version": FORMAT_VERSION, "last_epoch": self.last_epoch, "schedule": schedule}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Reads our state, or that of any torch or NeMo scheduler."""
+        check_version(state_dict)
+        if "last_epoch" not in state_dict:
+            raise refusal("checkpoint", sorted(state_dict), "this is not the state of a learning-rate scheduler")
+        saved = dict(state_dict.get("schedule") or state_dict | {"lr": (state_dict.get("base_lrs") or [None])[0]})
+        was_in_charge, configured = not str(saved.get("name")).endswith(_IDLE), self._facts()
+        if not was_in_charge:
+            saved["name"] = saved["name"].removesuffix(_IDLE)
+        if getattr(self.optimizer, "reports_changes", False):
+            # The optimizer logs a new peak, and a floor that only follows it is no second change.
+            floors = [each.get("min_lr", 0.0) / (each["lr"] or 1.0) for each in (saved, configured)]
+            if same_value(*floors):
+                saved.pop("min_lr", None)
+            del saved["lr"]
+        log_resume_changes(({"start_step": 0} | saved, {"start_step": 0} | configured))
+        self.was_loaded, self._just_loaded = True, was_in_charge
+        self.move_to(state_dict["last_epoch"], write=was_in_charge)

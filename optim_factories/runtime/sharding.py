@@ -1,0 +1,190 @@
+"""How a parameter is spread over ranks, and the two things that an update can ask for: sums, and whole matrices."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from optim_factories.core.update import Shape
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One division of a tensor among the ranks of a process group."""
+
+    group: dist.ProcessGroup
+    device: torch.device
+    """Where the group's collectives take their tensors, which under CPU offload is not where the tensors are."""
+    dim: int | None
+    """None cuts the flattened tensor."""
+    sizes: tuple[int, ...]
+
+    @property
+    def start(self) -> int:
+        return sum(self.sizes[: self.group.rank()])
+
+    def shape_of(self, whole: Shape, rank: int) -> Shape:
+        return (
+            (self.sizes[rank],) if self.dim is None else (*whole[: self.dim], self.sizes[rank], *whole[self.dim + 1 :])
+        )
+
+    def split(self, whole: Tensor) -> Sequence[Tensor]:
+        return whole.flatten().split(self.sizes) if self.dim is None else whole.split(self.sizes, self.dim)
+
+
+@dataclass(frozen=True)
+class Placement:
+    shape: Shape
+    """Of the whole tensor."""
+    cuts: tuple[Cut, ...] = ()
+    """Each divides what the one before it left."""
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        for cut in self.cuts:
+            whole = cut.split(whole)[cut.group.rank()]
+        return whole
+
+    def window(self) -> tuple[list[range], int]:
+        """The smallest box of whole rows that holds this rank's part, and where in the flattened box the part starts."""
+        box, offset = [range(size) for size in self.shape], 0
+        for cut in self.cuts:
+            start, size = cut.start, cut.sizes[cut.group.rank()]
+            if cut.dim is not None:
+                box[cut.dim] = box[cut.dim][start : start + size]
+            elif box:
+                row = math.prod(map(len, box[1:]))
+                box[0], offset = box[0][start // row : -(-(start + size) // row)], start % row
+        return box, offset
+
+
+class Sharding:
+    """Parameters that are whole, or DTensors. A host that shards in another way overrides all three methods."""
+
+    def __init__(self) -> None:
+        self._placements: dict[Hashable, Placement] = {}
+
+    def placement(self, param: Tensor) -> Placement:
+        if not isinstance(param, DTensor):
+            return Placement(tuple(param.shape))
+        key = (param.device_mesh, param.placements, param.shape)
+        if key not in self._placements:
+            self._placements[key] = _placement_of_dtensor(param)
+        return self._placements[key]
+
+    def shapes(self, params: list[Tensor]) -> list[Shape]:
+        return [param.shape for param in params]
+
+    def kinds(self, params: list[Tensor]) -> list[Hashable]:
+        """Equal for parameters that are cut over the same process groups."""
+        return [(p.device_mesh, p.placements) if type(p) is DTensor else None for p in params]
+
+
+def _placement_of_dtensor(param: DTensor) -> Placement:
+    mesh, shape, cuts = param.device_mesh, list(param.shape), []
+    sharded = [
+        (axis, each) for axis, each in enumerate(param.placements) if hasattr(each, "dim") and mesh.size(axis) > 1
+    ]
+    # A strided shard, as FSDP2's under tensor parallelism, divides what the later placements left.
+    for axis, placement in sorted(sharded, key=lambda pair: hasattr(pair[1], "split_factor")):
+        dim, group = placement.dim, mesh.get_group(axis)
+        most = -(-shape[dim] // group.size())
+        sizes = tuple(max(0, min(most, shape[dim] - rank * most)) for rank in range(group.size()))
+        cuts.append(Cut(group, torch.device(mesh.device_type), dim, sizes))
+        shape[dim] = sizes[group.rank()]
+    return Placement(tuple(param.shape), tuple(cuts))
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def locals_of(tensors: list[Tensor]) -> list[Tensor]:
+    return [local(tensor) for tensor in tensors] if DTensor in set(map(type, tensors)) else tensors
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def wrap_like(part: Tensor, param: Tensor) -> Tensor:
+    """`DTensor.from_local` would move an offloaded part to the mesh's device, and so copy it."""
+    if not isinstance(param, DTensor):
+        return part
+    wrapped = torch.empty_like(param, dtype=part.dtype, device=part.device)
+    wrapped._local_tensor = part  # type: ignore[attr-defined]
+    return wrapped
+
+
+def placed_like(grad: Tensor, param: Tensor) -> Tensor:
+    """Tensor parallelism can leave a gradient as partial sums."""
+    if isinstance(grad, DTensor) and isinstance(param, DTensor) and grad.placements != param.placements:
+        return grad.redistribute(placements=param.placements)
+    return grad
+
+
+def sum_over_ranks(partial_sums: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> None:
+    """In place, with one collective per process group."""
+    by_group: dict[tuple[dist.ProcessGroup, torch.device], list[Tensor]] = defaultdict(list)
+    for partial, cuts in partial_sums:
+        for cut in cuts:
+            by_group[cut.group, cut.device].append(partial)
+    for (group, device), partials in by_group.items():
+        flat = torch.cat([partial.flatten().to(device) for partial in partials])
+        dist.all_reduce(flat, group=group)
+        for partial, total in zip(partials, flat.split([partial.numel() for partial in partials]), strict=True):
+            partial.copy_(total.view(partial.shape))
+
+
+def transform_whole(
+    parts: list[Tensor], placements: list[Placement], transform: Callable[[list[int], list[Tensor]], list[Tensor]]
+) -> list[Tensor]:
+    """Sends each tensor whole to one rank, transforms it there, and returns this rank's parts of the results.
+
+    The tensors are cut over the same groups. `transform` gets the indices of this rank's tensors, and those tensors.
+    """
+
+    def at_level(level: int, indices: list[int], held: list[Tensor]) -> list[Tensor]:
+        if level < 0 or not indices:
+            return transform(indices, held) if indices else []
+        cuts = {index: placements[index].cuts[level] for index in indices}
+        shapes = {index: _shape_before(placements[index], level) for index in indices}
+        first = cuts[indices[0]]
+        rank, ranks = first.group.rank(), range(first.group.size())
+        mine = indices[rank :: len(ranks)]
+        sent = [held[owner :: len(ranks)] for owner in ranks]
+        expected = [[cuts[index].shape_of(shapes[index], peer) for index in mine] for peer in ranks]
+        pieces = zip(*_exchange(sent, expected, first, held[0]), strict=True)
+        joined = [torch.cat(each, cuts[i].dim or 0).view(shapes[i]) for i, each in zip(mine, pieces, strict=True)]
+        done = [cuts[i].split(result) for i, result in zip(mine, at_level(level - 1, mine, joined), strict=True)]
+        back = [[each[peer] for each in done] for peer in ranks]
+        returned = _exchange(back, [[tuple(part.shape) for part in each] for each in sent], first, held[0])
+        return [returned[position % len(ranks)][position // len(ranks)] for position in range(len(indices))]
+
+    results = at_level(len(placements[0].cuts) - 1, list(range(len(parts))), parts)
+    return [result.to(part.device) for result, part in zip(results, parts, strict=True)]
+
+
+def _shape_before(placement: Placement, level: int) -> Shape:
+    shape = placement.shape
+    for cut in placement.cuts[:level]:
+        shape = cut.shape_of(shape, cut.group.rank())
+    return shape
+
+
+def _exchange(sent: list[list[Tensor]], expected: list[list[Shape]], cut: Cut, like: Tensor) -> list[list[Tensor]]:
+    """Both lists, and the result, are by rank."""
+    nothing = like.new_empty(0, device=cut.device)
+    outgoing = torch.cat([nothing, *(part.flatten().to(cut.device) for each in sent for part in each)])
+    sizes = [[math.prod(shape) for shape in each] for each in expected]
+    totals = list(map(sum, sizes))
+    incoming = nothing.new_empty(sum(totals))
+    dist.all_to_all_single(incoming, outgoing, totals, [sum(map(Tensor.numel, each)) for each in sent], cut.group)
+    return [
+        [piece.view(shape) for piece, shape in zip(flat.split(lengths) if lengths else (), shapes, strict=True)]
+        for flat, lengths, shapes in zip(incoming.split(totals), sizes, expected, strict=True)
+    ]

@@ -1,0 +1,16 @@
+from optim_factories.core.registry import define
+from optim_factories.core.schedule import Schedule, Span
+
+
+@define
+class Flat(Schedule):
+    """The peak throughout."""
+
+    needs_length = False
+
+    def rate(self, t: int, span: Span) -> float:
+        return span.peak
+
+    @property
+    def is_constant(self) -> bool:
+        return not (self.warmup_steps or self.warmup_ratio)

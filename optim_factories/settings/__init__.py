@@ -1,1 +1,0 @@
-"""Turns a config's values into frozen, checked settings. Standard library only."""

@@ -1,0 +1,102 @@
+"""What a job needs to reach its workers intact: this package, the right Python, and text that stays text."""
+
+import os
+import re
+import sys
+import tarfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nemo_run as run
+from nemo_run.config import RUNDIR_SPECIAL_NAME, get_nemorun_home
+
+from optim_factories.core.errors import Report
+from optim_factories.core.log import warn_once
+
+_PLAIN = re.compile(r"(?![-#])[\w@+=:,./#-]*")
+_NOT_PLAIN = "NeMo-Run writes it into a shell command unquoted; use only letters, digits and _ @ + = : , . / # -"
+_CPU_REQUESTS = ("cpus_per_task", "cpus_per_gpu", "exclusive")
+_SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE")
+
+
+@dataclass(kw_only=True)
+class PackageShipper(run.Packager):
+    """Puts this package, and `include`, in the job's working directory. It needs no git repository."""
+
+    include: list[str] = field(default_factory=list)
+
+    def package(self, path: Path, job_dir: str, name: str) -> str:
+        archive = os.path.join(job_dir, f"{name}.tar.gz")
+        with tarfile.open(archive, "w:gz", dereference=True) as tar:
+            for source in (Path(__file__).parents[1], *map(Path, self.include)):
+                tar.add(source, source.absolute().name, filter=_without_caches)
+        return archive
+
+
+def _without_caches(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    return None if "__pycache__" in member.name else member
+
+
+def path_to_this_python() -> str:
+    return os.path.dirname(sys.executable)
+
+
+def use_this_python(executor: run.LocalExecutor) -> None:
+    """Workers take `python` and `torchrun` from PATH, which misses an environment that was not activated."""
+    executor.env_vars.setdefault("PATH", os.pathsep.join((path_to_this_python(), os.environ.get("PATH", ""))))
+
+
+def forward_env_vars(executor: run.SlurmExecutor) -> None:
+    """In a container, pyxis keeps the image's value of every variable that it is not told to take from the job."""
+    if executor.container_image and executor.env_vars:
+        executor.container_env = list(dict.fromkeys([*(executor.container_env or ()), *executor.env_vars]))
+
+
+def check_plain(field: str, value: object, report: Report) -> None:
+    if value is not None and not _PLAIN.fullmatch(str(value)):
+        report.error(field, value, _NOT_PLAIN)
+
+
+def check_executor(executor: run.Executor, report: Report) -> None:
+    is_slurm = isinstance(executor, run.SlurmExecutor)
+    if is_slurm or getattr(executor, "launcher", None):
+        check_plain("NEMORUN_HOME", get_nemorun_home(), report)
+    if not is_slurm:
+        return
+    _warn_of_gpus_without_cpus(executor)
+    for name in ("account", "partition", "qos", "mem", "gres", "job_name_prefix", "container_image"):
+        check_plain(name, getattr(executor, name), report)
+    if not _SLURM_TIME.fullmatch(str(executor.time)):
+        report.error("time", executor.time, "use Slurm's form, such as 04:00:00 or 2-00:00:00")
+    tunnel = executor.tunnel
+    if isinstance(tunnel, run.SSHTunnel):
+        for name in ("host", "user", "job_dir", "identity"):
+            check_plain(name, getattr(tunnel, name), report)
+        if not tunnel.job_dir.startswith("/"):
+            report.error("job_dir", tunnel.job_dir, "use an absolute path on the cluster")
+    base = tunnel.job_dir or get_nemorun_home()
+    if "/nemo_run" in base and executor.container_image is None:
+        report.error("job_dir", base, "NeMo-Run rewrites '/nemo_run' throughout the script; use another folder")
+    for mount in executor.container_mounts:
+        check_plain("container_mounts", mount.removeprefix(RUNDIR_SPECIAL_NAME), report)
+        if "," in mount:
+            report.error("container_mounts", mount, "give one source:target per item, with no comma in either")
+    for name, value in executor.env_vars.items():
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            report.error("env_vars", name, "use capitals, digits and _ (NeMo-Run would capitalize it)")
+        elif "$$" in value:
+            report.error(f"env_vars.{name}", value, "NeMo-Run turns $$ into $; set it in setup_lines")
+    for path in getattr(executor.packager, "include", ()):
+        if not os.path.exists(path):
+            report.error("include", path, "no such file or folder")
+
+
+def _warn_of_gpus_without_cpus(executor: run.SlurmExecutor) -> None:
+    gpus = executor.gpus_per_node or executor.gpus_per_task or ("gpu" in (executor.gres or "") and executor.gres)
+    asked = {name.replace("-", "_") for name in executor.additional_parameters or ()}
+    if gpus and not any(name in asked or getattr(executor, name) for name in _CPU_REQUESTS):
+        # Not through the report, because a worker knows nothing of its executor and could not repeat it.
+        warn_once(
+            f"The job asks for GPUs ({gpus}) but for no CPUs, and many clusters then give all of a node's ranks one "
+            "CPU. Set cpus_per_task to the number for a whole node's ranks, or exclusive=True."
+        )

@@ -1,0 +1,84 @@
+"""Derives functions from dataclasses of options, with annotations that NeMo-Run's parser can read."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Iterable
+from inspect import Parameter
+from typing import Annotated, Any, Dict, List, Literal, Optional, Union
+
+from optim_factories.core.calls import Function
+from optim_factories.core.checks import Values, annotations_of, checks_of, without_none
+
+
+def plain(annotation: Any) -> Any:
+    """The parser knows neither `X | None`, Literal nor tuples, and takes 2e3 for an int only beside float."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return plain(arguments[0])
+    if origin is Literal:
+        return str
+    if origin in (tuple, list):
+        return List[plain(arguments[0])]  # type: ignore[misc]
+    if inner := without_none(annotation):
+        return Optional[plain(inner)]
+    if dataclasses.is_dataclass(annotation):
+        return Union[annotation, Dict[str, Any]]
+    return Union[int, float] if annotation is int else annotation
+
+
+def parseable(function: Function) -> Function:
+    """Moves the checks from the function's annotations to its `checks`, and leaves plain annotations."""
+    rich = {name: each for name, each in function.__annotations__.items() if name != "return"}
+    function.checks = {name: check for name, check in checks_of(function).items() if name in rich}  # type: ignore[attr-defined]
+    function.__annotations__ = function.__annotations__ | {name: plain(each) for name, each in rich.items()}
+    if hasattr(function, "__signature__"):
+        signature = inspect.signature(function)
+        parameters = [each.replace(annotation=plain(each.annotation)) for each in signature.parameters.values()]
+        function.__signature__ = signature.replace(parameters=parameters)
+    return function
+
+
+def parameters_of(cls: type, base: type = object) -> tuple[list[Parameter], list[Parameter]]:
+    """A dataclass's positional and keyword-only options, in the order that they are written. Those that only `base`
+    declares come last."""
+    fields = {each.name: each for each in dataclasses.fields(cls)}
+    owners = [owner for owner in reversed(cls.__mro__) if owner not in base.__mro__]
+    names = dict.fromkeys(
+        name for owner in (*owners, base) for name in inspect.get_annotations(owner) if name in fields
+    )
+    found: tuple[list[Parameter], list[Parameter]] = [], []
+    for each in map(fields.__getitem__, names):
+        default = Parameter.empty if each.default is dataclasses.MISSING else each.default
+        kind = Parameter.KEYWORD_ONLY if each.kw_only else Parameter.POSITIONAL_OR_KEYWORD
+        found[bool(each.kw_only)].append(
+            Parameter(each.name, kind, default=default, annotation=annotations_of(cls)[each.name])
+        )
+    return found
+
+
+def positional(parameters: Iterable[Parameter]) -> list[Parameter]:
+    return [each.replace(kind=Parameter.POSITIONAL_OR_KEYWORD) for each in parameters]
+
+
+def derive(path: str, definition: type, parameters: Iterable[Parameter], body: Callable[[Values], object]) -> Any:
+    """A function that is importable as `path`. It hands `body` the arguments that it was given."""
+    signature = inspect.Signature(list(parameters))
+
+    def function(*args: object, **kwargs: object) -> object:
+        return body(dict(signature.bind(*args, **kwargs).arguments))
+
+    function.__module__, _, function.__name__ = path.rpartition(".")
+    function.__qualname__, function.__doc__ = function.__name__, definition.__doc__
+    function.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
+    vars(function).update(__signature__=signature, definition=definition)
+    return parseable(function)
+
+
+def defaults_of(parameters: Iterable[Parameter]) -> Values:
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def record_target(path: str, cls: type) -> Any:
+    """For a small dataclass that is built as it is."""
+    return derive(path, cls, parameters_of(cls)[0], lambda given: cls(**given))

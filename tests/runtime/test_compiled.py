@@ -1,0 +1,103 @@
+"""The torch.compile path, with the real compiler."""
+
+import logging
+
+import pytest
+import torch
+from support import references
+from support.nets import assert_same, drive, driven, gradients_at, tensors, weights
+from support.programs import python
+from torch._dynamo.utils import counters
+
+import optim_factories as of
+
+SHAPES = [(300, 200), *[(40_000,)] * 9, *[(64, 64)] * 12, (5,)]
+RULES = [("fused_adam", {"eps_inside_sqrt": True}), ("lamb", {}), ("novograd", {}), ("lion", {}), ("adan", {})]
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+def test_matches_reference_and_never_recompiles(name, options):
+    schedule = of.cosine_annealing(warmup_steps=3)
+    config = getattr(of, name)(lr=1e-2, weight_decay=0.1, clip_grad=1.0, compile=True, lr_scheduler=schedule, **options)
+    model, before = tensors(*SHAPES), graphs()
+    gradients = [gradients_at(model, step) for step in range(20)]
+    reference = references.run(name, model.parameters(), gradients, of.learning_rates(config, 20), 0.1, 1.0, **options)
+    built = of.build(config, model, 20)
+    drive(model, *built, steps=range(1))
+    compiled = graphs()
+    assert compiled > before
+
+    drive(model, *built, steps=range(1, 20))
+    for actual, wanted in zip(weights(model), reference, strict=True):
+        wrong = (actual - torch.from_numpy(wanted)).abs() > 2e-5
+        assert wrong.float().mean() <= (1e-3 if name == "lion" else 0)  # rounding can flip a sign at 0
+
+    many_shapes = [(200 + size, 190) for size in range(20)] + [(60 + size, 64) for size in range(5)] * 11
+    many_shapes += [(210, 200), (300, 310)] * 8
+    driven(config, tensors(*many_shapes), 5)
+    assert graphs() == compiled
+
+
+@pytest.mark.container
+@pytest.mark.parametrize(
+    ("dtype", "master_weights"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, True)], ids=str
+)
+def test_low_precision_matches_eager(dtype, master_weights):
+    compiled, eager = (
+        driven(of.adan(lr=1e-2, master_weights=master_weights, compile=flag), tensors((300, 200), dtype=dtype))
+        for flag in (True, False)
+    )
+    assert (compiled[0] != eager[0]).float().mean() < 5e-3
+    assert_same(compiled, eager, 1e-2)
+
+
+def test_compiles_by_default_only_where_it_repays():
+    def kernel(*shapes):
+        return of.build(of.lion(), torch.nn.ParameterList(map(torch.empty, shapes)))[0].describe_kernel()
+
+    assert kernel((100, 100)) == "eager operations"
+    assert "torch.compile" in kernel((4000, 4000))
+
+
+def test_reaching_dynamos_limit_does_not_stop_the_run(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "propagate", True)
+    config, before = of.lion(lr=1e-2, compile=True), graphs()
+    # No other test compiles for float64, so this variant is not in the cache.
+    with torch._dynamo.config.patch(recompile_limit=0):
+        model = driven(config, tensors((300, 200), dtype=torch.float64))
+    assert "recompile_limit" in caplog.text and graphs() == before
+    start = tensors((300, 200))
+    (wanted,) = references.run("lion", start.parameters(), [gradients_at(start, n) for n in range(5)], [1e-2] * 5, 0)
+    torch.testing.assert_close(weights(model)[0], torch.from_numpy(wanted))
+
+
+@pytest.mark.parametrize("backend", ["torch", "transformers"])
+def test_adafactor_matches_eager(backend):
+    shapes = [(300, 200), (200, 310), *[(64, 64)] * 9, (5,)]
+    compiled, eager = (
+        driven(of.adafactor(weight_decay=0.1, backend=backend, compile=flag), tensors(*shapes))
+        for flag in (True, False)
+    )
+    assert_same(compiled, eager, 1e-5)
+
+
+def test_a_nan_survives_the_compiler():
+    model = tensors((300, 200))
+    model[0].grad = torch.ones(300, 200)
+    model[0].grad[3, 4] = torch.nan
+    of.build_optimizer(of.lion(compile=True), model).step()
+    assert model[0].isnan().nonzero().tolist() == [[3, 4]]
+
+
+def test_without_a_compiler_it_runs_eagerly_and_says_so(tmp_path):
+    script = """
+import optim_factories as of
+from support.nets import assert_same, driven, tensors
+assert_same(*(driven(of.lamb(compile=flag), tensors((300, 200), (200, 300))) for flag in (True, False)))
+"""
+    result = python(script, env={"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)})
+    assert result.stderr.count("running eagerly, with the same results") == 1

@@ -1,0 +1,114 @@
+"""Every update's real GPU kernels, compiled without a GPU."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from support.nets import driven, tensors
+
+import optim_factories as of
+from optim_factories.core.update import OPTIMIZERS, Pass, gradient_squares
+from optim_factories.runtime.executors import choice, stacked
+from optim_factories.runtime.executors import triton as executor
+from optim_factories.runtime.program import bind
+
+pytestmark = pytest.mark.triton
+NAMES = [name for name, cls in OPTIMIZERS.items() if "triton" in cls.executors and "optim_factories" in cls.__module__]
+
+
+def compiled(kernel, signature, constants, capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    source = triton.compiler.ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+    target = GPUTarget("cuda", capability, 32)
+    return triton.compile(source, target=target, options={"num_warps": executor.WARPS}).asm
+
+
+def sweep_code(bound, capability, param=torch.bfloat16, master=True, aligned=True, stage="ptx"):
+    from optim_factories.runtime.executors.triton_kernels import sweep
+
+    scalars = ("fp32",) * (len(bound.scalars) + 1)
+    signature = {"table": "*i64", "owners": "*i32", "scale": "*fp32", "factors": "*fp32", "scalars": scalars}
+    constants = executor.constants(bound.program, param, param, master, aligned)
+    return compiled(sweep, signature | {"sums": "*fp32"}, constants, capability)[stage]
+
+
+def passes_of(name, monkeypatch):
+    """Those that the eager executor is asked for."""
+    found, real = {}, stacked.Eager.run
+
+    def run(self, batch, request, scale):
+        bound = bind(request, len(batch.buffers))
+        found[bound.program] = bound
+        return real(self, batch, request, scale)
+
+    monkeypatch.setattr(stacked.Eager, "run", run)
+    monkeypatch.setattr(OPTIMIZERS[name], "library_kernel", lambda self: None)
+    driven(getattr(of, name)(**{"momentum": 0.9} if name == "sgd" else {}), tensors((4, 3)), 2)
+    assert found
+    return found.values()
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_column_that_is_read_gets_16_byte_loads(name, capability, monkeypatch):
+    for bound in passes_of(name, monkeypatch):
+        code, reads = sweep_code(bound, capability), bound.program.reads
+        # A thread has 8 elements: one load of bf16 weights or gradients, and two for a master or a state tensor.
+        assert code.count("ld.global.v4") == sum({0: 3, 1: 1}.get(column, 2) for column in reads)
+        assert code.count("st.global.v4") == sum({0: 3}.get(column, 2) for column in bound.program.writes)
+
+
+@pytest.mark.parametrize("param", [torch.float32, torch.float16], ids=str)
+def test_other_dtypes_and_unaligned_tensors(param, monkeypatch):
+    (bound,) = passes_of("adamw", monkeypatch)
+    assert "ld.global.v4" in sweep_code(bound, 90, param, master=False)
+    assert "ld.global.v4" not in sweep_code(bound, 90, param, master=False, aligned=False)
+    assert "ld.global.v4" in sweep_code(bind(Pass(gradient_squares), 0), 90, param, master=False)
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_small_kernels_use_no_atomics(capability):
+    from optim_factories.runtime.executors.triton_kernels import move_numbers, sum_per_tensor
+
+    signature, sizes = {"partial": "*fp32", "table": "*i64", "out": "*fp32"}, {"WIDTH": 6, "SUMS": 2, "BLOCK": 2048}
+    codes = [compiled(sum_per_tensor, signature, sizes, capability)]
+    codes += [
+        compiled(move_numbers, {"addresses": "*i64", "values": "*fp32"}, {"STORE": s}, capability) for s in (0, 1)
+    ]
+    assert all("st.global" in code["ptx"] and "atom." not in code["ptx"] for code in codes)
+
+
+def test_offsets_are_64_bits_wide(monkeypatch):
+    (bound,) = passes_of("lion", monkeypatch)
+    lines = sweep_code(bound, 90, stage="ttir").splitlines()
+    offsets = [line for line in lines if "tt.addptr" in line and "tensor<2048x" in line]
+    assert offsets and all("tensor<2048xi64>" in line for line in offsets)
+
+
+def test_the_real_launcher_compiles_nothing_new_for_a_rate_a_step_or_a_shape(monkeypatch):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    # A driver that only names a GPU. With `warmup`, the launcher binds and compiles as it would for one, and stops.
+    driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32))
+    monkeypatch.setattr(sys.modules["triton.runtime.jit"], "driver", mock.Mock(active=driver))
+    kernels, run = set(), triton.JITFunction.run
+
+    def without_launching(self, *args, warmup, **options):
+        kernels.add(kernel := run(self, *args, warmup=True, **options))
+        assert "st.global" in kernel.asm["ptx"]
+
+    monkeypatch.setattr(triton.JITFunction, "run", without_launching)
+    monkeypatch.setattr(executor, "is_interpreted", lambda: True)
+    monkeypatch.setattr(choice, "_triton_passes", lambda *_: True)
+
+    def steps(lr, shapes, count):
+        for factory in (of.lamb, of.novograd):
+            config = factory(lr=lr, weight_decay=lr, triton=True, lr_scheduler=of.linear(), no_decay=None)
+            driven(config, tensors(*shapes), count)
+        return len(kernels)
+
+    assert steps(0.5, [(4, 3), (4, 3)], 1) == steps(1, [(1,)], 3) == steps(1e-3, [(64, 32)] * 17, 3) > 4

@@ -1,0 +1,224 @@
+"""The Triton executor against float64: on a GPU if there is one, and else through Triton's interpreter."""
+
+import collections
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support import references
+from support.counting import Operations
+from support.nets import assert_same, drive, driven, gradients_at, tensors, through_file, weights
+from support.ranks import on_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import optim_factories as of
+from optim_factories.compat.torch import attach_grad
+from optim_factories.runtime.executors import choice, triton_source
+
+pytestmark = pytest.mark.triton
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SHAPES = [(70, 61), (5,), (64, 32), (3, 9)]  # two blocks and a part, a part, exactly one block
+UPDATES = [
+    ("adam", {"amsgrad": True}),
+    ("adamw", {}),
+    ("fused_adam", {"eps_inside_sqrt": True, "bias_correction": False}),
+    ("sgd", {}),
+    ("sgd", {"momentum": 0.9, "nesterov": True}),
+    ("lion", {}),
+    ("adan", {}),
+    ("ademamix", {"alpha_warmup_steps": 3, "beta3_warmup_steps": 3}),
+    ("lamb", {}),
+    ("novograd", {}),
+    ("novograd", {"reg_inside_moment": True}),
+    ("muon", {}),
+]
+
+
+def configured(name, **options):
+    shared = {"lr": 1e-2, "weight_decay": 0.1, "clip_grad": 1.0, "lr_scheduler": of.linear(2, max_steps=9)}
+    return getattr(of, name)(**{"triton": True, "master_weights": True} | shared | options)
+
+
+def on_triton(config, model):
+    optimizer, scheduler = of.build(config, model)
+    assert "Triton" in optimizer.describe_kernel() and "torch's" not in optimizer.describe_kernel()
+    return optimizer, scheduler
+
+
+def finals(model, optimizer):
+    return [optimizer.state[p].get("master_param", p).detach().cpu() for p in model.parameters()]
+
+
+def assert_as_reference(actual, name, start, gradients, tolerance=2e-6, **options):
+    rates = of.learning_rates(configured(name))[: len(gradients)]
+    for ours, wanted in zip(actual, references.run(name, start, gradients, rates, 0.1, 1.0, **options), strict=True):
+        np.testing.assert_allclose(ours.double().numpy(), wanted, rtol=0, atol=5e-4 if name == "muon" else tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("name", "options"), UPDATES, ids=str)
+def test_matches_float64_through_a_resume(name, options, dtype):
+    model, config = tensors(*SHAPES, dtype=dtype, device=DEVICE), configured(name, **options)
+    first, second = on_triton(config, model), on_triton(config, model)
+    drive(model, *first, steps=range(2))
+    for new, old in zip(second, first, strict=True):
+        new.load_state_dict(through_file(old.state_dict()))
+    drive(model, *second, steps=range(2, 4))
+    masters, start = finals(model, second[0]), tensors(*SHAPES)
+    assert_as_reference(masters, name, start.parameters(), [gradients_at(start, n) for n in range(4)], **options)
+    assert all(torch.equal(param.cpu(), master.to(dtype)) for param, master in zip(model, masters, strict=True))
+
+
+def awkward_model():
+    """Unaligned, transposed, strided, channels-last, empty and zero-dimensional, in two dtypes."""
+    values = weights(tensors((3,), (70, 61), (9, 7), (9, 7), (4, 3, 2, 2), (0, 3), (), (6, 5), device=DEVICE))
+    values = [value.to(DEVICE) for value in values]
+    flat = torch.cat([value.flatten() for value in values[:2]])
+    forms = [flat[:3], flat[3:].view(70, 61), values[2].T.contiguous().T, torch.stack([values[3]] * 2, -1)[..., 0]]
+    forms += [values[4].to(memory_format=torch.channels_last), *values[5:7], values[7].bfloat16()]
+    return torch.nn.ParameterList(forms)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "novograd"])
+def test_awkward_tensors_and_missing_gradients(name):
+    model = awkward_model()
+    start, gradients = [p.float() for p in weights(model)], [gradients_at(model, step) for step in range(4)]
+    gradients[0][1] = gradients[2][3] = None
+    optimizer, scheduler = on_triton(configured(name), model)
+    for grads in gradients:
+        for param, grad in zip(model, grads, strict=True):
+            param.grad = None
+            if grad is not None:
+                attach_grad(param, grad.to(DEVICE))  # fp32, also for the bf16 parameter
+        optimizer.step()
+        scheduler.step()
+    assert_as_reference(finals(model, optimizer), name, start, gradients)
+
+
+def test_replaced_tensors_are_followed_and_the_old_ones_left_alone():
+    def run(triton):
+        model = tensors(*SHAPES, dtype=torch.bfloat16, device=DEVICE)
+        optimizer, _ = of.build(configured("lion", triton=triton), model)
+        drive(model, optimizer, steps=range(2))
+        old = [model[0].data, *(optimizer.state[model[2]][key] for key in ("exp_avg", "master_param"))]
+        kept = [tensor.clone() for tensor in old]
+        model[0].data = torch.full_like(model[0], 0.5)
+        model[3].data[1] = 2  # torch does not count this write
+        optimizer.state[model[2]].update(exp_avg=torch.zeros_like(old[1]), master_param=old[2].clone())
+        drive(model, optimizer, steps=range(2, 4))
+        torch.testing.assert_close(old, kept, rtol=0, atol=0)
+        return finals(model, optimizer)
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 5000])
+def test_a_resized_parameter_is_refused(rows):
+    model = tensors(*SHAPES, device=DEVICE)
+    optimizer, _ = on_triton(configured("adamw"), model)
+    drive(model, optimizer, steps=range(1))
+    model[0].data = torch.zeros(rows, 61, device=DEVICE)
+    with pytest.raises(of.OptimConfigError, match="after resizing a parameter"):
+        drive(model, optimizer)
+
+
+def test_autograd_notices_the_write():
+    model = tensors((4,), device=DEVICE)
+    optimizer, _ = on_triton(configured("lion"), model)
+    loss = model[0].square().sum()
+    drive(model, optimizer, steps=range(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_nan_shows():
+    model = tensors((4,), dtype=torch.bfloat16, device=DEVICE)
+    optimizer, _ = on_triton(configured("lion", clip_grad=None), model)
+    model[0].grad = torch.tensor([1, torch.nan, 1, 1]).to(model[0])
+    optimizer.step()
+    assert model[0].isnan().tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "novograd"])
+def test_launches_do_not_grow_with_the_number_of_tensors(name, monkeypatch):
+    from optim_factories.runtime.executors import triton_kernels
+
+    def cost(count):
+        model = tensors(*[(3, 2)] * count, dtype=torch.bfloat16, device=DEVICE)
+        optimizer, _ = on_triton(configured(name), model)
+        drive(model, optimizer, steps=range(2))
+        with monkeypatch.context() as patch, Operations() as seen:
+            for kernel in ("sweep", "sum_per_tensor", "move_numbers"):
+                launch = mock.Mock(side_effect=lambda *_, name=kernel, **__: seen.counts.update([name]))
+                patch.setattr(triton_kernels, kernel, collections.defaultdict(lambda launch=launch: launch))
+            optimizer.step()
+        return seen.counts
+
+    few = cost(2)
+    assert few == cost(12) and few["sweep"] == (2 if name == "adamw" else 3)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the ranks are forked, and on gloo")
+def test_shards_one_of_which_is_empty():
+    shapes, names = [(1, 4), (71, 61), (5, 3), (3,)], ("adamw", "lamb", "novograd", "muon")
+
+    def sharded(name):
+        mesh = init_device_mesh("cpu", (2,))
+        model = torch.nn.ParameterList(distribute_tensor(w, mesh, [Shard(0)]) for w in weights(tensors(*shapes)))
+        optimizer, scheduler = on_triton(configured(name), model)
+        for step in range(2):
+            for param, grad in zip(model, gradients_at(model, step), strict=True):
+                param.grad = distribute_tensor(grad, mesh, [Shard(0)])
+            optimizer.step()
+            scheduler.step()
+        return [param.detach().full_tensor() for param in model]
+
+    start = tensors(*shapes)
+    for name, actual in zip(names, on_ranks(lambda _: list(map(sharded, names)))[1], strict=True):
+        assert_as_reference(actual, name, start.parameters(), [gradients_at(start, step) for step in range(2)])
+
+
+def many_operations(p, g, state, c):
+    m = torch.lerp(state[0], g.clamp(-0.3, max=c.top), 1 - c.beta)
+    size = torch.maximum(m.abs(), torch.exp(-(g**2))) + torch.log(1 + g.square()) + (1 + p * p).rsqrt()
+    return p - c.lr * torch.where((m > 0) & (g != 0), m, -m / 2) / size**0.5, (m, state[0]), ()
+
+
+def no_triton_form(p, g, state, c):
+    return p - c.lr * torch.erfinv(g), state, ()
+
+
+class Mine(of.Update):
+    exotic: bool = False
+    state = ("now", "before")
+
+    def update(self, step):
+        yield of.Pass(no_triton_form if self.exotic else many_operations, lr=self.lr, beta=0.7, top=0.2)
+
+
+@pytest.fixture
+def mine(own_registry):
+    return of.register_optimizer(Mine)
+
+
+def test_a_users_update_runs_on_it(mine):
+    model = tensors(*SHAPES, device=DEVICE)
+    drive(model, *on_triton(mine(lr=0.1, triton=True), model))
+    assert_same(model, driven(mine(lr=0.1), tensors(*SHAPES)), 1e-5)
+
+
+def test_an_operation_with_no_triton_form_warns_and_runs_on_torch(mine, logged):
+    model = driven(mine(exotic=True, triton=True), tensors(*SHAPES, device=DEVICE))
+    assert len(logged("`erfinv` has no Triton form here); using torch's operations")) == 1
+    assert_same(model, driven(mine(exotic=True), tensors(*SHAPES)), 1e-6)
+
+
+def test_a_kernel_that_computes_wrongly_is_caught_at_first_use(monkeypatch, logged):
+    monkeypatch.setattr(choice, "_triton_works", {})
+    monkeypatch.setitem(triton_source._TEMPLATES, "sqrt", "tl.abs({0})")
+    monkeypatch.setattr("optim_factories.runtime.executors.triton.rule_of", triton_source.rule_of.__wrapped__)
+    model = driven(configured("adan"), tensors(*SHAPES, device=DEVICE))
+    assert len(logged("differs from the eager one")) == 1
+    assert_same(model, driven(configured("adan", triton=False), tensors(*SHAPES)), 1e-6)
