@@ -3,31 +3,38 @@ VENV := .venv
 # Workers take `python` and `torchrun` from PATH, and DeepSpeed takes `ninja` from there.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
-TE_VERSIONS := 2.7.0 2.21.0
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
+# The oldest that a supported container has, and the newest.
+TE_VERSIONS := 2.7.0 2.21.0
+TRITON_VERSIONS := 3.3.1 3.9.0
+CONTAINERS ?= 25.09 25.11 26.02
+CONTAINER_TESTS ?= not slurm
 
-.PHONY: install dev demo lint stubs test test-slow test-slurm bench
+.PHONY: install dev demo lint stubs test test-slow test-triton test-slurm test-containers bench
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev
 
 $(VENV)/.installed: pyproject.toml requirements/constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(PIP) --upgrade pip
-	$(PIP) --editable ".[llm]"
-	touch $@
+	@echo "Installing into $(VENV), which takes a few minutes."
+	@$(PYTHON) -m venv $(VENV)
+	@($(PIP) --upgrade pip && $(PIP) --editable ".[llm]") >$(VENV)/install.log 2>&1 || (cat $(VENV)/install.log; exit 1)
+	@touch $@
 
-# Transformer Engine is unpacked, never installed: without CUDA it breaks `import megatron.core.optimizer`.
-# The tests run its Python source from that folder.
+# Transformer Engine and Triton are unpacked, never installed: without CUDA, other libraries break when they find them.
 $(VENV)/.dev: $(VENV)/.installed requirements/test.txt requirements/test-no-deps.txt
 	$(PIP) --requirement requirements/test.txt
 	$(PIP) --no-deps --no-build-isolation --requirement requirements/test-no-deps.txt
-	for version in $(TE_VERSIONS); do \
-	    $(PIP) --no-deps --upgrade --target $(VENV)/te-source/$$version transformer-engine==$$version || exit; done
+	$(foreach v,$(TE_VERSIONS),$(PIP) --no-deps --upgrade --target $(VENV)/te-source/$v transformer-engine==$v &&) true
+	$(foreach v,$(TRITON_VERSIONS),$(PIP) --no-deps --upgrade --target $(VENV)/triton/$v triton==$v &&) true
+	touch $@
+
+.twins/%/.built: tests/containers/twin pyproject.toml requirements/test-no-deps.txt
+	tests/containers/twin $* $(@D)
 	touch $@
 
 demo: install
-	$(BIN)/nemo optim train "optim=adamw(lr=3e-3,clip_grad=1)" "optim.lr_scheduler=cosine_annealing(warmup_steps=20)" -y
+	@$(BIN)/python examples/demo.py
 
 lint: dev
 	$(BIN)/ruff check .
@@ -39,14 +46,23 @@ stubs: dev
 	$(BIN)/python tests/support/stubs.py
 
 test: dev
-	$(BIN)/pytest -m "not slow and not slurm"
+	$(BIN)/pytest -m "not slow and not slurm and not triton"
 
 test-slow: dev
 	$(BIN)/pytest -m slow
 
+test-triton: dev
+	$(foreach v,$(TRITON_VERSIONS),export PYTHONPATH=$(VENV)/triton/$v && \
+	    TRITON_INTERPRET=1 $(BIN)/pytest tests/triton_kernels/test_interpreted.py && \
+	    $(BIN)/pytest tests/triton_kernels/test_compiles.py &&) true
+
 test-slurm: dev
 	tests/slurm/with-cluster $(BIN)/pytest -m slurm
 
+test-containers: $(CONTAINERS:%=.twins/%/.built)
+	$(foreach tag,$(CONTAINERS),.twins/$(tag)/bin/python -m pytest -m "$(CONTAINER_TESTS)" &&) true
+
 bench: dev
 	$(BIN)/python benchmarks/step_time.py
+	PYTHONPATH=$(VENV)/triton/$(lastword $(TRITON_VERSIONS)) $(BIN)/python benchmarks/gpu_proxies.py
 	$(BIN)/python benchmarks/start_up.py

@@ -1,7 +1,7 @@
 import runpy
 
 import pytest
-from support.programs import ROOT
+from support.programs import ROOT, python
 from typer.testing import CliRunner
 
 from optim_factories.cli import app
@@ -17,7 +17,9 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize(
+    "script", sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.stem != "demo")
+)
 @pytest.mark.usefixtures("own_registry")
 def test_script(script, capsys):
     runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
@@ -26,3 +28,12 @@ def test_script(script, capsys):
 
 def test_config_file():
     assert "wsd over 200 steps" in CliRunner().invoke(app, ["explain", str(ROOT / "examples/config.yaml")]).stdout
+
+
+@pytest.mark.slow
+def test_the_demo_prints_only_its_own_lines(tmp_path):
+    result = python(f"import runpy; runpy.run_path({str(ROOT / 'examples/demo.py')!r})['main'](30)", cwd=tmp_path)
+    assert [line for line in result.stderr.splitlines() if not line.startswith("[optim-factories] info")] == []
+    training = result.stdout.partition("small GPT.\n")[2].partition("The same from")[0]
+    assert {line.split(":")[0] for line in training.splitlines() if line} == {"Training"}
+    assert "30 steps: train_loss 5." in result.stderr

@@ -25,8 +25,7 @@ def head_entries(model: nn.Module, entries: list[Entry]) -> set[int]:
             seen.add(id(module))
             is_named = name in HEAD_NAMES | _MORE_HEAD_NAMES or name.endswith(("_head", "_classifier"))
             if (is_named and not in_a_block) or (name in HEAD_NAMES and _is_one_layer(module)):
-                parts = list(module) if isinstance(module, nn.ModuleList) else [module]
-                heads.update(id(layer) for part in parts if isinstance(layer := _last_layer(part), nn.Module))
+                heads.update(map(id, _last_layers(module)))
     if not heads and sum(entry.param.ndim > 1 for entry in entries) > 1:
         last = next(
             (module for _, module in entries[-1].lineages[0] if _is_one_layer(module) and module is not model), None
@@ -42,9 +41,9 @@ def _is_one_layer(module: nn.Module) -> bool:
     return not children or not children.isdisjoint(("base_layer", "original_module", "parametrizations", "to_wrap"))
 
 
-def _last_layer(module: nn.Module) -> nn.Module | None:
-    """A head's earlier layers are hidden ones."""
-    if _is_one_layer(module):
-        return module
-    with_matrices = [child for child in module.children() if any(param.ndim > 1 for param in child.parameters())]
-    return _last_layer(with_matrices[-1]) if with_matrices else module
+def _last_layers(module: nn.Module) -> list[nn.Module]:
+    """A head's earlier layers are hidden ones. A list holds several heads, and PEFT keeps several copies of one."""
+    parts = [child for child in module.children() if any(param.ndim > 1 for param in child.parameters())]
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) or "original_module" in module._modules:
+        return [layer for part in parts for layer in _last_layers(part)]
+    return [module] if _is_one_layer(module) or not parts else _last_layers(parts[-1])

@@ -43,9 +43,14 @@ def current_weights(weight: Tensor, master: Tensor | None, dtype: torch.dtype) -
     if master is None:
         return weight.to(dtype)
     weight = weight.to(master.device)
-    # By bits, because torch.compile leaves out a rounding whose result is only compared.
-    bits = torch.int16 if weight.dtype in LOW_PRECISION else torch.int32 if weight.itemsize == 4 else torch.int64
-    return torch.where(master.to(weight.dtype).view(bits) == weight.view(bits), master, weight.to(dtype))
+    return torch.where(master.to(weight.dtype) == weight, master, weight.to(dtype))
+
+
+def follow_writes(weights: list[Tensor], masters: list[Tensor]) -> None:
+    for weight, master in zip(weights, masters, strict=True):
+        # On the host it is cheaper to look first. On a GPU the look would stall the stream.
+        if not (master.is_cpu and torch.equal(master.to(weight.dtype), weight.cpu())):
+            master.copy_(current_weights(weight, master, master.dtype))
 
 
 @dataclass
@@ -88,9 +93,12 @@ class Batch:
         buffers = {name: pick(column, indices) for name, column in self.buffers.items()}
         return replace(self, key=(self.key, indices[0]), buffers=buffers, **lists)
 
-    def buckets(self) -> Iterator[list[int]]:
-        """Runs of tensors that are not empty, none larger in total than the largest one, which bounds temporaries."""
-        sizes = [weight.numel() for weight in self.weights]
+    def buckets(self, bounded: bool = True) -> Iterator[Sequence[int]]:
+        """Runs of tensors that are not empty. To bound temporaries, none is larger in total than the largest one."""
+        sizes = list(map(Tensor.numel, self.weights))
+        if not bounded and all(sizes):
+            yield range(len(sizes))
+            return
         limit = max(*sizes, _LEAST_BUCKET_CPU if self.device == _CPU else _LEAST_BUCKET_DEVICE)
         bucket: list[int] = []
         filled = 0
@@ -107,6 +115,12 @@ class Batch:
 
 def pick(values: list[Item], indices: Sequence[int]) -> list[Item]:
     return values if len(indices) == len(values) else [values[index] for index in indices]
+
+
+def split_by(count: int, *columns: Iterable[Hashable]) -> Iterable[Sequence[int]]:
+    """The indices that agree in every column. Most columns hold one value, and are cheaper to count than to hash."""
+    varying = [column for column in map(list, columns) if column and column.count(column[0]) < count]
+    return indices_by(zip(*varying, strict=True)).values() if varying else [range(count)] * bool(count)
 
 
 def indices_by(keys: Iterable[Key]) -> dict[Key, list[int]]:

@@ -1,7 +1,7 @@
 """The torch.optim.Optimizer that runs any update."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from optim_factories.core.errors import refusal
 from optim_factories.core.update import Update
 from optim_factories.groups.roles import is_flattened
 from optim_factories.runtime import checkpoint
-from optim_factories.runtime.batch import Batch, Group, indices_by, pick
+from optim_factories.runtime.batch import Batch, Group, pick, split_by
 from optim_factories.runtime.executors.base import Executor
 from optim_factories.runtime.executors.choice import Executors
 from optim_factories.runtime.executors.torch_kernels import TorchKernels
@@ -25,7 +25,7 @@ from optim_factories.runtime.sharding import Sharding, locals_of, placed_like, s
 from optim_factories.runtime.state import HostState, MasterEdits, count_step
 
 Work = list[tuple[Executor, Batch]]
-_kind_of_tensor = attrgetter("dtype", "device", "layout", "__class__")
+_DTYPE, _DEVICE, _IS_SPARSE = map(attrgetter, ("dtype", "device", "is_sparse"))
 
 
 class ManagedOptimizer(ConfiguredOptimizer):
@@ -97,11 +97,12 @@ class ManagedOptimizer(ConfiguredOptimizer):
         is_matrix = key is None or group.get(key, len(self.sharding.placement(param).shape) == 2)
         return update if is_matrix else update.for_the_rest()
 
-    def _alike(self, group: Group, params: list[Tensor], more: Iterable) -> Iterator[tuple[Update, list[int]]]:
-        keys = [map(_kind_of_tensor, locals_of(params)), self.sharding.kinds(params), more]
+    def _alike(self, group: Group, params: list[Tensor], *more: Iterable) -> Iterator[tuple[Update, Sequence[int]]]:
+        parts = locals_of(params)
+        keys = [map(_DTYPE, parts), map(_DEVICE, parts), map(type, parts), self.sharding.kinds(params), *more]
         if self.update_class.matrix_key and self.update_class.matrix_key not in group:
             keys.append(param.ndim == 2 for param in params)
-        for indices in indices_by(zip(*keys, strict=True)).values():
+        for indices in split_by(len(params), *keys):
             yield self.update_of(group, params[indices[0]]), indices
 
     def describe_kernel(self) -> str:
@@ -162,7 +163,7 @@ class ManagedOptimizer(ConfiguredOptimizer):
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
             grads = locals_of([placed_like(grad, param) for param in params if (grad := param.grad) is not None])
         weights, work = locals_of(params), []
-        for update, indices in self._alike(group, params, map(_kind_of_tensor, grads)):
+        for update, indices in self._alike(group, params, map(_DTYPE, grads), map(_IS_SPARSE, grads)):
             executor = self._executors.choose(update, params[indices[0]], grads[indices[0]].is_sparse)
             if isinstance(update.lr, Tensor) and not (update.lr.is_cuda and executor.reads_tensor_rate):
                 update = replace(update, lr=float(update.lr))
@@ -171,8 +172,7 @@ class ManagedOptimizer(ConfiguredOptimizer):
             batch = Batch(
                 update, self.sharding, (index, indices[0]), own, states, pick(weights, indices), pick(grads, indices)
             )
-            shapes = self.sharding.shapes(own) if executor.one_shape else [None] * len(own)
-            for alike in indices_by(shapes).values():
+            for alike in split_by(len(own), self.sharding.shapes(own) if executor.one_shape else ()):
                 work += [(executor, each) for each in executor.prepare(batch.pick(alike))]
         return work
 

@@ -64,8 +64,7 @@ class ScheduledLR(LRScheduler):
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def in_charge(self) -> bool:
-        # A group that was added since the last step still has its own rate. A tensor rounds to fp32.
-        pairs = zip(self._rates()[: len(self._last_lr)], self.get_lr(), strict=False)
+        pairs = zip(self._rates(), self.get_lr(), strict=True)  # a tensor rounds its rate to fp32
         return self.last_epoch >= 0 and all(math.isclose(rate, ours, rel_tol=1e-6) for rate, ours in pairs)
 
     def move_to(self, step: int, write: bool = True) -> None:

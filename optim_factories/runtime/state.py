@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.update import Shape
-from optim_factories.runtime.batch import MASTER, Batch, State, indices_by, keeps_master
+from optim_factories.runtime.batch import MASTER, Batch, State, keeps_master, split_by
 from optim_factories.runtime.sharding import local, locals_of
 
-_describe = attrgetter("shape", "dtype", "device")
+_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
 
 
 class HostState(dict[str, object]):
@@ -24,19 +25,18 @@ class HostState(dict[str, object]):
 def fit_state(batch: Batch) -> None:
     """Makes what is missing, moves and casts what was left behind, and refuses what has another size."""
     update, dtype, device, shape = batch.update, batch.dtype, batch.device, batch.placement().shape
-    shapes = [weight.shape for weight in batch.weights]
+    shapes = list(map(_SHAPE, batch.weights))
     check_shapes(batch, "gradient", batch.grads, shapes)
-    wanted = [(each, dtype, device) for each in shapes]
 
     def zeros(param: Tensor) -> Tensor:
         return torch.zeros_like(param, dtype=dtype, device=device)
 
-    batch.buffers = {key: _column(batch, key, wanted, zeros) for key in update.state_for(shape)}
+    batch.buffers = {key: _column(batch, key, shapes, zeros) for key in update.state_for(shape)}
     for key, size in update.statistics_for(shape).items():
-        small = [(torch.Size(size), dtype, device)] * len(shapes)
+        small = [torch.Size(size)] * len(shapes)
         _column(batch, key, small, lambda _: torch.zeros(size, dtype=dtype, device=device))  # noqa: B023
     if keeps_master(update, batch.params[0]):
-        batch.masters = _column(batch, MASTER, wanted, lambda param: param.detach().to(device, dtype, copy=True))
+        batch.masters = _column(batch, MASTER, shapes, lambda param: param.detach().to(device, dtype, copy=True))
     else:
         drop_masters(batch.states)
 
@@ -47,25 +47,27 @@ def drop_masters(states: list[State]) -> None:
         state.pop(MASTER, None)
 
 
-def _column(
-    batch: Batch, key: str, wanted: list[tuple[torch.Size, torch.dtype, torch.device]], new: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
-    found = [state.get(key) for state in batch.states]
+def _all_are(tensors: list[Tensor], dtype: torch.dtype, device: torch.device) -> bool:
+    return list(map(_DTYPE, tensors)).count(dtype) == list(map(_DEVICE, tensors)).count(device) == len(tensors)
+
+
+def _column(batch: Batch, key: str, shapes: list[torch.Size], new: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    found: list[Any] = [state.get(key) for state in batch.states]
+    dtype, device = batch.dtype, batch.device
     if type(None) not in set(map(type, found)):
-        column = locals_of(found)  # type: ignore[arg-type]
-        if list(map(_describe, column)) == wanted:
+        column = locals_of(found)
+        if _all_are(column, dtype, device) and list(map(_SHAPE, column)) == shapes:
             return column
-    _, dtype, device = wanted[0]
     for param, state, value in zip(batch.params, batch.states, found, strict=True):
         state[key] = new(param) if value is None else (value.to_dense() if value.is_sparse else value).to(device, dtype)
     column = [local(state[key]) for state in batch.states]
-    check_shapes(batch, key, column, [shape for shape, _, _ in wanted])
+    check_shapes(batch, key, column, shapes)
     return column
 
 
 def check_shapes(batch: Batch, what: str, tensors: list[Tensor], shapes: list[torch.Size]) -> None:
     """Kernels walk raw memory, and would run past the end of the smaller tensor."""
-    if (found := [tensor.shape for tensor in tensors]) != shapes:
+    if (found := list(map(_SHAPE, tensors))) != shapes:
         index = next(index for index, shape in enumerate(shapes) if found[index] != shape)
         remedy = f"its {what} has shape {list(found[index])}; after resizing a parameter, build a new optimizer"
         raise refusal("parameter shape", list(batch.weights[index].shape), remedy)
@@ -80,7 +82,7 @@ def by_step_number(batch: Batch, on_device: bool) -> list[Batch]:
     else:
         device = batch.device if on_device else torch.device("cpu")
         batch.steps = [state.get("step") for state in batch.states]  # type: ignore[misc]
-        if set(map(type, batch.steps)) != {Tensor} or set(map(_describe, batch.steps)) != {((), torch.float32, device)}:
+        if set(map(type, batch.steps)) != {Tensor} or not _all_are(batch.steps, torch.float32, device):
             for state in batch.states:
                 state["step"] = new_step(state.get("step", 0), device)
             batch.steps = [state["step"] for state in batch.states]
@@ -88,9 +90,9 @@ def by_step_number(batch: Batch, on_device: bool) -> list[Batch]:
             return [batch]
         done = torch.stack(batch.steps).tolist()
     batches = []
-    for count, indices in indices_by(done).items():
+    for indices in split_by(len(done), done):
         batches.append(batch.pick(indices))
-        batches[-1].number = int(count) + 1
+        batches[-1].number = int(done[indices[0]]) + 1
     return batches
 
 

@@ -4,7 +4,7 @@
 """
 
 from inspect import Parameter
-from typing import Any
+from typing import Any, Optional
 
 from optim_factories import optimizers  # noqa: F401  (registers them)
 from optim_factories.core.calls import Call
@@ -35,7 +35,7 @@ def optimizer_target(path: str, cls: type[Update], holds_betas: bool = False) ->
         rest.insert(0, _PARAMS.replace(name="betas", default=default))
     if holds_betas:
         leading = [
-            each.replace(default=None, annotation=each.annotation | None) if each.name in betas else each
+            each.replace(default=None, annotation=Optional[each.annotation]) if each.name in betas else each
             for each in leading
         ]
     parameters = positional([_PARAMS, *leading, *rest])

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from support.nets import PYTORCH_OPTIMIZERS, assert_same, drive, driven, tensors, through_file, weights
+from support.nets import PYTORCH_OPTIMIZERS, Net, assert_same, drive, driven, tensors, through_file, train, weights
 from support.programs import metrics
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import optim_factories as of
+from optim_factories.runtime.sharding import local
 
 pytestmark = pytest.mark.gpu
 SHAPES = [(300, 200), (200,), (6, 5), (6, 5)]
@@ -41,11 +43,77 @@ def test_real_backend(backend, name, dtype):
     assert_matches_the_cpu(make(backend=backend, **OPTIONS), make(**OPTIONS), dtype, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["lamb", "novograd", "adan"])
-def test_foreach_is_the_default_and_compiling_matches_it(name):
-    default, compiled = (PYTORCH_OPTIMIZERS[name](compile=flag, **OPTIONS) for flag in (None, True))
-    assert of.build(default, tensors(*SHAPES, device="cuda"))[0].describe_kernel() == "foreach operations"
-    assert_same(*(driven(config, tensors(*SHAPES, device="cuda")) for config in (default, compiled)), 1e-5)
+ON_TRITON = ["adam", "adamw", "fused_adam", "sgd", "lamb", "novograd", "lion", "adan", "ademamix"]
+
+
+@pytest.mark.parametrize("name", ON_TRITON)
+def test_triton_is_the_default_and_matches_foreach(name):
+    default, foreach = (PYTORCH_OPTIMIZERS[name](foreach=flag, **OPTIONS) for flag in (None, True))
+    assert of.build(default, tensors(*SHAPES, device="cuda"))[0].describe_kernel() == "a Triton kernel"
+    assert_matches_the_cpu(default, foreach, torch.float32, 1e-5)
+    assert_same(*(driven(default, tensors(*SHAPES, device="cuda")) for _ in range(2)))
+
+
+@pytest.mark.parametrize("name", ["lamb", "adan", "adafactor"])
+def test_compiling_matches_the_cpu(name):
+    make = PYTORCH_OPTIMIZERS[name]
+    assert_matches_the_cpu(make(compile=True, **OPTIONS), make(**OPTIONS), torch.bfloat16, 1e-5)
+
+
+@pytest.mark.parametrize("name", [*ON_TRITON, "adafactor", "muon"])
+def test_no_host_sync_and_small_temporaries(name):
+    model = tensors(*[(2048, 2048)] * 4, (2048,), dtype=torch.bfloat16, device="cuda")
+    optimizer, _ = of.build(PYTORCH_OPTIMIZERS[name](**OPTIONS), model)
+    drive(model, optimizer, steps=range(2))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert name not in ON_TRITON or torch.cuda.max_memory_allocated() - before < 0.01 * sum(p.nbytes for p in model)
+
+
+def test_a_tensor_past_32_bits():
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("it needs 20 GiB")
+    model = torch.nn.ParameterList([torch.zeros(2**31 + 5, dtype=torch.bfloat16, device="cuda")])
+    model[0].grad = torch.ones_like(model[0])
+    of.build_optimizer(of.lion(lr=1.0), model).step()
+    assert model[0].min() == model[0].max() == -1
+
+
+def test_a_captured_step_follows_the_schedule_and_the_count():
+    def run(captured):
+        model = tensors(*SHAPES, device="cuda")
+        optimizer, scheduler = of.build(of.adamw(capturable=True, lr_scheduler=of.linear(warmup_steps=3)), model, 9)
+        drive(model, optimizer, scheduler, range(1))
+        graph = torch.cuda.CUDAGraph()
+        if captured:
+            with torch.cuda.graph(graph):
+                optimizer.step()
+        for _ in range(6):
+            graph.replay() if captured else optimizer.step()
+            scheduler.step()
+        return model
+
+    assert_same(run(True), run(False), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "adafactor", "muon"])
+def test_fsdp2_with_cpu_offload(name, tmp_path):
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        config, plain = PYTORCH_OPTIMIZERS[name](**OPTIONS), Net()
+        model = fully_shard(Net(), offload_policy=CPUOffloadPolicy())
+        optimizer, _ = of.build(config, model)
+        train(model, optimizer)
+        assert all(local(value).is_cpu for state in optimizer.state.values() for value in state.values())
+        wanted = weights(train(plain, of.build(config, plain)[0]))
+        torch.testing.assert_close([local(p).detach() for p in model.parameters()], wanted, rtol=0, atol=5e-4)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_cpu_adam_keeps_its_state_on_the_host():

@@ -1,5 +1,7 @@
 """A backend never changes the maths."""
 
+import sys
+
 import pytest
 import torch
 from support.nets import assert_same, drive, driven, tensors, through_file, weights
@@ -106,6 +108,8 @@ def test_missing_apex_is_an_error():
         (of.fused_adam, {"backend": "te", "eps_inside_sqrt": True}, "eps_inside_sqrt"),
         (of.adamw, {"backend": "apex", "amsgrad": True}, "amsgrad"),
         (of.lamb, {"backend": "te"}, "backend"),
+        (of.lamb, {"backend": "apex", "triton": True}, "triton"),
+        (of.lion, {"foreach": True, "triton": True}, "foreach"),
         (of.adafactor, {"scale_parameter": False}, "scale_parameter"),
     ],
 )
@@ -113,3 +117,14 @@ def test_an_option_that_a_backend_lacks_is_an_error(factory, options, field):
     with pytest.raises(of.OptimConfigError) as caught:
         factory(**options)
     assert caught.value.field == f"optimizer_fn.{field}"
+
+
+def test_triton_on_a_cpu_needs_the_interpreter_and_without_triton_torch_runs(monkeypatch, logged):
+    with pytest.raises(of.OptimConfigError, match="triton=True: the parameters are on cpu.*TRITON_INTERPRET=1"):
+        of.build(of.lion(triton=True), tensors(*SHAPES))
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr("optim_factories.runtime.executors.choice._triton_works", {})
+    assert_same(driven(of.lion(triton=True), tensors(*SHAPES)), driven(of.lion(), tensors(*SHAPES)))
+    (warning,) = logged("Triton is not usable")
+    assert "ModuleNotFoundError" in warning and len(logged("on eager operations")) == 2

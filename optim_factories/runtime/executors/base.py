@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.update import MatrixPass, Pass, Step, Update
-from optim_factories.runtime.batch import Batch, State, current_weights
+from optim_factories.runtime.batch import Batch, State, follow_writes
 from optim_factories.runtime.matrices import run_matrix_pass
 from optim_factories.runtime.norms import square_sums
 from optim_factories.runtime.sharding import Placement, local
@@ -97,13 +97,12 @@ class LibraryExecutor(Executor):
     def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
         dtype, device = batch.dtype, batch.device
         staged = (dtype, device) != (batch.weights[0].dtype, batch.weights[0].device)
-        for bucket in map(batch.pick, batch.buckets()):
+        for bucket in map(batch.pick, batch.buckets(bounded=staged or batch.grads[0].dtype != dtype)):
             weights, grads = bucket.weights, bucket.grads
             if (dtype, device) != (grads[0].dtype, grads[0].device):
                 grads = [grad.to(device, dtype) for grad in grads]
             if bucket.masters:
-                for weight, master in zip(weights, bucket.masters, strict=True):
-                    master.copy_(current_weights(weight, master, dtype))
+                follow_writes(weights, bucket.masters)
                 weights = bucket.masters
             elif staged:
                 weights = [local(weight).detach().to(device, dtype) for weight in weights]

@@ -4,6 +4,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +18,20 @@ from optim_factories.runtime.program import GRAD, WEIGHTS, Program, bind
 
 Block = list[Tensor | None]
 """The program's columns and then the master weights. What is not used is None."""
-Axes = tuple[tuple[int, ...], ...]
+Scalars = Sequence[float | Tensor]
+
+
+class Sweep(NamedTuple):
+    program: Program
+    axes: tuple[tuple[int, ...], ...]
+    """For each term, the dimensions that it is summed over."""
+    dtype: torch.dtype
+
 
 PIECE = 1 << 18
 _LARGEST_STACKED = 1 << 15
+_LARGEST_BUNDLED = 1 << 22
+_BUNDLE = 8
 # Below this a compiled call costs more than it saves, and Inductor would generate single-threaded code.
 _LEAST_COMPILED = 1 << 15
 _devices_without_compiler: set[str] = set()
@@ -47,76 +58,65 @@ class Eager(PassExecutor):
         ]
         factors = [factor if by_shape else factor[:, None] for factor in factors]
 
-        for rows in _tiles(batch):
-            size = batch.weights[rows.start].numel()
-            box, offset = batch.placement(rows.start).window() if by_shape else ([range(size)], 0)
+        for bundle in _bundles(batch):
+            size = batch.weights[bundle[0].start].numel()
+            box, offset = batch.placement(bundle[0].start).window() if by_shape else ([range(size)], 0)
             shape = tuple(map(len, box))
-            block = [
-                _gather(tensors[rows], shape, offset) if column in reads | writes else None
-                for column, tensors in enumerate(columns)
+            blocks = [
+                [
+                    _gather(each[rows], shape, offset) if at in reads | writes else None
+                    for at, each in enumerate(columns)
+                ]
+                for rows in bundle
             ]
-            own = [_inside(factor[rows], box) for factor in factors]
-            results = self._sweep(program, block, own, scalars, scale, axes, dtype)
-            for total, result in zip(sums, results, strict=True):
-                _inside(total[rows], box).copy_(result)
-            for column in writes:
-                _scatter(block[column], columns[column][rows], offset)  # type: ignore[arg-type]
+            own = [[_inside(factor[rows], box) for factor in factors] for rows in bundle]
+            outcomes = self._sweep(Sweep(program, axes, dtype), blocks, own, scalars, scale)
+            for rows, block, results in zip(bundle, blocks, outcomes, strict=True):
+                for total, result in zip(sums, results, strict=True):
+                    _inside(total[rows], box).copy_(result)
+                for column in writes:
+                    _scatter(block[column], columns[column][rows], offset)  # type: ignore[arg-type]
         return sums if by_shape else [total[:, 0] for total in sums]
 
     def _sweep(
-        self,
-        program: Program,
-        block: Block,
-        factors: list[Tensor],
-        scalars: tuple[float, ...],
-        scale: Tensor | None,
-        axes: Axes,
-        dtype: torch.dtype,
-    ) -> Sequence[Tensor]:
-        some = next(tensor for tensor in block if tensor is not None)
-        if some.ndim != 2 or some.numel() <= PIECE or not some.is_cpu or any(f.shape[1] > 1 for f in factors):
-            return _sweep(program, block, factors, scalars, scale, axes, dtype)
-        pieces = ([t if t is None else t[:, at : at + PIECE] for t in block] for at in range(0, some.shape[1], PIECE))
-        results = [_sweep(program, piece, factors, scalars, scale, axes, dtype) for piece in pieces]
-        return [torch.stack(each).sum(dim=0) for each in zip(*results, strict=True)]
+        self, sweep: Sweep, blocks: list[Block], factors: list[list[Tensor]], scalars: Scalars, scale: Tensor | None
+    ) -> list[list[Tensor]]:
+        return [_in_pieces(sweep, block, own, scalars, scale) for block, own in zip(blocks, factors, strict=True)]
 
 
 class Compiled(Eager):
     description = "a kernel from torch.compile"
 
     def _sweep(
-        self,
-        program: Program,
-        block: Block,
-        factors: list[Tensor],
-        scalars: tuple[float, ...],
-        scale: Tensor | None,
-        axes: Axes,
-        dtype: torch.dtype,
-    ) -> Sequence[Tensor]:
-        some = next(tensor for tensor in block if tensor is not None)
+        self, sweep: Sweep, blocks: list[Block], factors: list[list[Tensor]], scalars: Scalars, scale: Tensor | None
+    ) -> list[list[Tensor]]:
+        some = next(tensor for tensor in blocks[0] if tensor is not None)
         if some.numel() >= _LEAST_COMPILED and some.device.type not in _devices_without_compiler:
-            variant = (*(tensor is None or tensor.dtype for tensor in block), some.device, some.ndim, len(some) == 1)
-            values = _as_tensor((*scalars, 1.0), dtype, some.device)
-            factor = values[-1].clone() if scale is None else scale.to(some.device, dtype)
+            dtypes = tuple(tensor is None or tensor.dtype for tensor in blocks[0])
+            compiled = _compiled(sweep, (dtypes, some.device, some.ndim, len(some) == 1, len(blocks), scale is None))
+            values = _as_tensor((*scalars, 0.0), sweep.dtype, some.device)
             try:
-                return _compiled(program, axes, variant)(block, [f.clone() for f in factors], values, factor)
+                return compiled(blocks, [[factor.clone() for factor in own] for own in factors], values, scale)
             except torch._dynamo.exc.BackendCompilerFailed as error:  # raised before anything has run
                 _devices_without_compiler.add(some.device.type)
                 cause = str(error).strip().splitlines()[0]
                 warn_once(f"torch.compile is not usable here ({cause}); running eagerly, with the same results.")
-        return super()._sweep(program, block, factors, scalars, scale, axes, dtype)
+        return super()._sweep(sweep, blocks, factors, scalars, scale)
 
 
-def _sweep(
-    program: Program,
-    block: Block,
-    factors: list[Tensor],
-    scalars: Sequence[float | Tensor],
-    scale: Tensor | None,
-    axes: Axes,
-    dtype: torch.dtype,
+def _in_pieces(
+    sweep: Sweep, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None
 ) -> list[Tensor]:
+    some = next(tensor for tensor in block if tensor is not None)
+    if some.ndim != 2 or some.numel() <= PIECE or not some.is_cpu or any(f.shape[1] > 1 for f in factors):
+        return _run(sweep, block, factors, scalars, scale)
+    pieces = ([t if t is None else t[:, at : at + PIECE] for t in block] for at in range(0, some.shape[1], PIECE))
+    results = [_run(sweep, piece, factors, scalars, scale) for piece in pieces]
+    return [torch.stack(each).sum(dim=0) for each in zip(*results, strict=True)]
+
+
+def _run(sweep: Sweep, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None) -> list[Tensor]:
+    program, axes, dtype = sweep
     *inputs, master = block
     if (weights := block[WEIGHTS]) is not None:
         inputs[WEIGHTS] = current_weights(weights, master, dtype)
@@ -139,28 +139,35 @@ def _as_tensor(values: tuple[float, ...], dtype: torch.dtype, device: torch.devi
 
 
 @functools.cache
-def _compiled(program: Program, axes: Axes, variant: tuple) -> Callable[..., list[Tensor]]:
+def _compiled(sweep: Sweep, variant: tuple) -> Callable[..., list[list[Tensor]]]:
+    program = sweep.program
     count = sum(node.op == "placeholder" for node in program.device.graph.nodes) - program.columns - program.factors
 
-    def fused(block: Block, factors: list[Tensor], values: Tensor, scale: Tensor) -> list[Tensor]:
-        return _sweep(program, block, factors, [values[index] for index in range(count)], scale, axes, values.dtype)
+    def fused(
+        blocks: list[Block], factors: list[list[Tensor]], values: Tensor, scale: Tensor | None
+    ) -> list[list[Tensor]]:
+        scalars = [values[index] for index in range(count)]
+        return [_run(sweep, block, factors[index], scalars, scale) for index, block in enumerate(blocks)]
 
     # Dynamo's recompile limit is per code object, so each program and variant gets its own.
     code = fused.__code__.replace(co_name=f"{program.name}_{_compiled.cache_info().currsize}")
-    return torch.compile(types.FunctionType(code, globals(), closure=fused.__closure__), dynamic=True)
+    # Inductor would leave out the rounding by which a master is compared with its weight.
+    options = {"emulate_precision_casts": True}
+    return torch.compile(types.FunctionType(code, globals(), closure=fused.__closure__), dynamic=True, options=options)
 
 
-def _tiles(batch: Batch) -> Iterator[slice]:
-    """Runs of small tensors that have the same part on this rank, and the others one by one. Empty ones are skipped."""
-    count, start = len(batch.weights), 0
+def _bundles(batch: Batch) -> Iterator[list[slice]]:
+    """The blocks of each call: small tensors are stacked, and larger ones share a call's fixed cost."""
     # Under Megatron, tensors of one shape are cut at different places.
-    differ = any(cut.dim is None for cut in batch.placement().cuts)
+    alike = not any(cut.dim is None for cut in batch.placement().cuts)
+    count, start = len(batch.weights), 0
     while start < count:
         size = batch.weights[start].numel()
-        rows = PIECE // size if 0 < size <= _LARGEST_STACKED and not differ else 1
+        rows = PIECE // size if alike and 0 < size <= _LARGEST_STACKED else 1
+        blocks = _BUNDLE if alike and rows == 1 and size <= _LARGEST_BUNDLED and start + _BUNDLE <= count else 1
         if size:
-            yield slice(start, start + rows)
-        start += rows
+            yield [slice(start + index, start + index + rows) for index in range(blocks)]
+        start += rows * blocks
 
 
 def _summed(shape: Shape, dims: tuple[int, ...]) -> Shape:

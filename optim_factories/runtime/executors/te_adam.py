@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.update import Update
-from optim_factories.runtime.batch import MASTER, Batch, State, current_weights, keeps_master
+from optim_factories.runtime.batch import MASTER, Batch, State, follow_writes, keeps_master
 from optim_factories.runtime.executors.base import Executor
 from optim_factories.runtime.executors.vendors import construct, lend
 from optim_factories.runtime.norms import scale_in_place
@@ -100,7 +100,7 @@ class TEAdam(Executor):
         update, keys = batch.update, self._keys(batch.update, batch.params[0])
         self._kernel.master_weights = MASTER in keys
         options = {**update.library_kernel().group, "step": batch.number - 1}  # type: ignore[union-attr]
-        for bucket in map(batch.pick, batch.buckets()):
+        for bucket in map(batch.pick, batch.buckets(bounded=bool(update.narrow_state()))):
             scale_in_place(bucket.grads, scale)
             if MASTER in keys:
                 self._follow_writes(bucket)
@@ -120,8 +120,7 @@ class TEAdam(Executor):
 
     def _follow_writes(self, batch: Batch) -> None:
         if batch.masters:
-            for weight, master in zip(batch.weights, batch.masters, strict=True):
-                master.copy_(current_weights(weight, master, master.dtype))
+            follow_writes(batch.weights, batch.masters)
             return
         # A narrow master, or that of an FP8 weight, cannot be compared with its weight; torch's count of writes tells.
         for param, state in zip(batch.params, batch.states, strict=True):
