@@ -12,20 +12,31 @@ from optim_factories.preflight.listing import factory_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EVERY_SCHEDULE = {"warmup_steps", "warmup_ratio", "max_steps", "tokens_per_step", "interval", "frequency", "monitor"}
+EVERY_SCHEDULE |= {"start_step"}
 LEFT_OUT = {"optimizer": SharedOptions.__annotations__, "schedule": EVERY_SCHEDULE, "NeMo's name": (), "preset": ()}
+
+
+def shown(parameter):
+    if parameter.default is parameter.empty:
+        return f"`{parameter.name}`"
+    return (
+        f"`{parameter.name}={parameter.default:g}`"
+        if type(parameter.default) is float
+        else f"`{parameter.name}={parameter.default!r}`"
+    )
 
 
 def reference_rows(kind):
     for name, summary, _ in factory_rows()[kind]:
         parameters = inspect.signature(getattr(of, name)).parameters.values()
         own = (p for p in parameters if p.name not in LEFT_OUT[kind] and not p.name.endswith("_tokens"))
-        shown = (f"`{p.name}={p.default:g}`" if type(p.default) is float else f"`{p.name}={p.default!r}`" for p in own)
-        yield f"| `{name}` | {summary} | {', '.join(shown)} |"
+        yield f"| `{name}` | {summary} | {', '.join(map(shown, own))} |"
 
 
 @pytest.mark.parametrize("kind", LEFT_OUT)
 def test_the_reference_has_every_factory_with_its_defaults(kind):
-    assert "\n".join(reference_rows(kind)) in (ROOT / "docs/reference.md").read_text()
+    page = (ROOT / "docs/reference.md").read_text().splitlines()
+    assert [row for row in reference_rows(kind) if row not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -44,3 +55,12 @@ def test_the_readmes_python_runs(capsys):
         exec(block, names)
     assert "wsd over 1,168,251 steps" in capsys.readouterr().out
     assert names["optimizer"].param_groups[0]["lr"] == pytest.approx(3e-4 / 101)
+
+
+@pytest.mark.parametrize("page", ["your-own", "groups", "schedules", "precision", "optimizers"])
+def test_a_pages_python_runs(page, own_registry):
+    names = {"__name__": "__main__", "of": of}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    for block in blocks:
+        exec(block, names)
+    assert blocks

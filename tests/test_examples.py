@@ -17,9 +17,7 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "script", sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.stem != "demo")
-)
+@pytest.mark.parametrize("script", sorted({path.name for path in (ROOT / "examples").glob("*.py")} - {"demo.py"}))
 @pytest.mark.usefixtures("own_registry")
 def test_script(script, capsys):
     runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")

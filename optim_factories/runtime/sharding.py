@@ -50,7 +50,7 @@ class Placement:
         return whole
 
     def window(self) -> tuple[list[range], int]:
-        """The smallest box of whole rows that holds this rank's part, and where in the flattened box the part starts."""
+        """The smallest box that holds this rank's part, and where in the flattened box the part starts."""
         box, offset = [range(size) for size in self.shape], 0
         for cut in self.cuts:
             start, size = cut.start, cut.sizes[cut.group.rank()]

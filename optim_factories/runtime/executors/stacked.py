@@ -152,7 +152,7 @@ def _compiled(sweep: Sweep, variant: tuple) -> Callable[..., list[list[Tensor]]]
     # Dynamo's recompile limit is per code object, so each program and variant gets its own.
     code = fused.__code__.replace(co_name=f"{program.name}_{_compiled.cache_info().currsize}")
     # Inductor would leave out the rounding by which a master is compared with its weight.
-    options = {"emulate_precision_casts": True}
+    options: dict = {"emulate_precision_casts": True}
     return torch.compile(types.FunctionType(code, globals(), closure=fused.__closure__), dynamic=True, options=options)
 
 
