@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from optim_factories.core.errors import Report
+from optim_factories.core.errors import Report, refusal
 from optim_factories.core.schedule import PREFIX, Schedule, Span, progress, share_of
 
 
@@ -70,6 +70,11 @@ def plan_curve(
     with report.collecting():
         schedule.check(span)
         rate, notes = Rate(schedule, span), schedule.key_steps(span)
+        for step in (0, start + warmup, max(end or 1, run_steps or 1) - 1):
+            if not rate(step) >= 0:
+                raise refusal(
+                    "lr_scheduler", schedule.name, f"it gives update {step} the rate {rate(step):g}; correct `rate`"
+                )
         _warn_of_wasted_steps(rate, end, run_steps, report)
         if warmup:
             notes[warmup] = ", ".join(filter(None, ("warm-up ends", notes.get(warmup))))

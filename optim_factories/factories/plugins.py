@@ -28,6 +28,10 @@ def register_optimizer(cls: type[Update], name: str | None = None) -> Factory:
     """Returns the factory of a subclass of `Update`, and makes it selectable by name."""
     if taken := {"params", "betas", *SharedOptions.__annotations__}.intersection(getattr(cls, "__annotations__", ())):
         raise refusal(f"{cls.__name__}.{min(taken)}", None, "every optimizer has that option already; use another name")
+    if inspect.isclass(cls) and "update" in vars(cls) and "library_kernel" not in vars(cls):
+        # A built-in base class would hand the work to a library's kernel, and so skip this arithmetic.
+        for trait in ("library_kernel", "backends", "accepts_sparse", "fp32_state", "family"):
+            setattr(cls, trait, vars(cls).get(trait, inspect.getattr_static(Update, trait)))
     target = _target(cls, Update, "update", name, optimizer_target)
     return derive_optimizer_factory(cls.name, target, *options_of(cls))
 
@@ -43,10 +47,9 @@ def _target(
 ) -> Callable:
     if not (inspect.isclass(cls) and issubclass(cls, base)) or getattr(cls, method) is getattr(base, method):
         raise refusal("cls", cls, f"pass a subclass of optim_factories.{base.__name__} that defines `{method}`")
-    name = _free_name(cls, name or name_of(cls))
-    define(cls, name)
+    define(cls, _free_name(cls, name or name_of(cls)))
     # In the class's own module, so that loading a config on a worker imports that module.
-    target = make(f"{cls.__module__}._{name}_target", cls)
+    target = make(f"{cls.__module__}._{cls.__name__}_target", cls)
     setattr(sys.modules[cls.__module__], target.__name__, target)
     return target
 

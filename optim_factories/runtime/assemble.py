@@ -46,6 +46,7 @@ def assemble_optimizer(model: nn.Module, settings: Settings, report: Report) -> 
     # Configuring and checking need no executor, and so do without the time that they take to import.
     from optim_factories.runtime.create import create_optimizer
     from optim_factories.runtime.external import create_external
+    from optim_factories.runtime.group_settings import keep_peaks
 
     report.raise_problems()
     entries, foreign = entries_of(model), settings.optimizer.foreign
@@ -54,7 +55,8 @@ def assemble_optimizer(model: nn.Module, settings: Settings, report: Report) -> 
     if isinstance(foreign, External):
         return create_external(groups, foreign, settings.clip_grad)
     if foreign is not None:
-        return built(foreign)(groups)
+        keep_peaks(own := built(foreign)(groups))
+        return own
     assert settings.optimizer.update is not None
     optimizer = create_optimizer(groups, settings.optimizer.update, settings.clip_grad)
     optimizer.regrouped = regrouped_names(model, entries, settings)

@@ -43,7 +43,16 @@ def current_weights(weight: Tensor, master: Tensor | None, dtype: torch.dtype) -
     if master is None:
         return weight.to(dtype)
     weight = weight.to(master.device)
-    return torch.where(master.to(weight.dtype) == weight, master, weight.to(dtype))
+    same = is_rounding_of(weight, master) if torch.compiler.is_compiling() else master.to(weight.dtype) == weight
+    return torch.where(same, master, weight.to(dtype))
+
+
+def is_rounding_of(weight: Tensor, master: Tensor) -> Tensor:
+    """Without the cast to bf16 or fp16, which Inductor would leave out. It rounds by Veltkamp's splitting."""
+    narrow = torch.finfo(weight.dtype)
+    widened = master * (narrow.eps * 2**23) + master
+    error = (master - (widened - (widened - master))).abs()
+    return (master - weight).abs() <= error.clamp(min=narrow.tiny * narrow.eps / 2)
 
 
 def follow_writes(weights: list[Tensor], masters: list[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Who decides a group's settings on resume: a changed config wins, and otherwise whoever wrote last."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,12 @@ from optim_factories.runtime.batch import Group
 from optim_factories.runtime.checkpoint import FORMAT_VERSION, Pairing
 
 _NOT_SETTINGS = ("params", "param_names", "label", "lr", "peak_lr", "initial_lr", "step", "format_version", "fused")
+
+
+def as_list(params: Iterable) -> list:
+    if isinstance(params, set):
+        raise TypeError("a group's parameters need an order, for checkpoints; use a list")
+    return [params] if isinstance(params, Tensor) else list(params)
 
 
 def set_rate(group: Group, rate: float) -> None:
@@ -29,6 +36,18 @@ def carry_rate(saved: Group, saved_peak: float, group: Group, peak: float) -> No
             group["initial_lr"] = float(saved["initial_lr"]) * ratio
 
 
+def keep_peaks(optimizer: Optimizer) -> None:
+    """Makes a new peak win on resume, for an optimizer whose loading is not ours."""
+    peaks = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
+    optimizer.register_load_state_dict_post_hook(functools.partial(_restore_peaks, peaks))
+
+
+def _restore_peaks(peaks: list[float], optimizer: Optimizer) -> None:
+    for group, peak in zip(optimizer.param_groups, peaks, strict=False):
+        carry_rate(dict(group), peak_of(group), group, peak)
+        group["initial_lr"] = peak
+
+
 def _settings_of(group: Group) -> Group:
     settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
     if "initial_weight_decay" in settings:  # a ramp, which the scheduler drives
@@ -36,7 +55,7 @@ def _settings_of(group: Group) -> Group:
     return settings
 
 
-def _peak_of(group: Group) -> float:
+def peak_of(group: Group) -> float:
     return float(next((group[key] for key in ("peak_lr", "initial_lr", "lr") if key in group), 0.0))
 
 
@@ -60,8 +79,8 @@ class ConfiguredOptimizer(Optimizer):
         return super().__getstate__() | {"_configured": self._configured, "regrouped": self.regrouped}
 
     def add_param_group(self, param_group: Group) -> None:
-        params = param_group["params"]
-        unnamed = isinstance(params, (list, tuple)) and not any(isinstance(each, tuple) for each in params)
+        params = param_group["params"] = as_list(param_group["params"])
+        unnamed = not any(isinstance(each, tuple) for each in params)
         if self.param_groups and "param_names" in self.param_groups[0] and unnamed:
             # torch wants names in all groups or none, and callbacks that unfreeze layers give none.
             param_group.setdefault("param_names", ["added later"] * len(params))
@@ -94,11 +113,11 @@ class ConfiguredOptimizer(Optimizer):
     def _carry_settings(self, saved: dict[str, Any], pairing: Pairing) -> None:
         saved_groups, changes = saved["param_groups"], []
         overwritten = saved.get("configured") or [{}] * len(saved_groups)
-        with_rate = next((each for each in saved_groups if _peak_of(each)), None)
+        with_rate = next((each for each in saved_groups if peak_of(each)), None)
         for group, configured, index in zip(self.param_groups, self._configured_groups(), pairing.groups, strict=True):
-            own, peak = saved_groups[index] if index is not None else {}, _peak_of(group)
-            if source := (own if _peak_of(own) or ("lr" in own and not peak) else with_rate):
-                carry_rate(source, _peak_of(source), group, peak)
+            own, peak = saved_groups[index] if index is not None else {}, peak_of(group)
+            if source := (own if peak_of(own) or ("lr" in own and not peak) else with_rate):
+                carry_rate(source, peak_of(source), group, peak)
             if index is None or "lr" not in own:
                 continue
             values, live = _settings_of(own), _settings_of(group)
@@ -112,5 +131,5 @@ class ConfiguredOptimizer(Optimizer):
             if "initial_weight_decay" in own and "initial_weight_decay" in group:
                 group["weight_decay"] = own["weight_decay"]
             shown = {key: value for key, value in old.items() if not same_value(values.get(key), live.get(key))}
-            changes.append(({"lr": _peak_of(own)} | shown, {"lr": peak} | configured))
+            changes.append(({"lr": peak_of(own)} | shown, {"lr": peak} | configured))
         log_resume_changes(*changes)

@@ -15,11 +15,11 @@ from optim_factories.core.errors import refusal
 from optim_factories.core.update import Update
 from optim_factories.groups.roles import is_flattened
 from optim_factories.runtime import checkpoint
-from optim_factories.runtime.batch import Batch, Group, pick, split_by
+from optim_factories.runtime.batch import Batch, Group, State, indices_by, pick, split_by
 from optim_factories.runtime.executors.base import Executor
 from optim_factories.runtime.executors.choice import Executors
 from optim_factories.runtime.executors.torch_kernels import TorchKernels
-from optim_factories.runtime.group_settings import ConfiguredOptimizer
+from optim_factories.runtime.group_settings import ConfiguredOptimizer, as_list
 from optim_factories.runtime.norms import clipping_factor, global_norm
 from optim_factories.runtime.sharding import Sharding, locals_of, placed_like, sum_over_ranks
 from optim_factories.runtime.state import HostState, MasterEdits, count_step
@@ -37,13 +37,13 @@ class ManagedOptimizer(ConfiguredOptimizer):
     update_class: ClassVar[type[Update]]
     splits_groups = True
 
-    def __init__(self, params: Iterable, defaults: Group, sharding: Sharding | None = None) -> None:
-        self._start(sharding)
+    def __init__(self, params: Iterable, defaults: Group) -> None:
+        self._start()
         Optimizer.__init__(self, params, defaults)
         self.state = defaultdict(HostState if self.update_class.on_host else dict)
 
-    def _start(self, sharding: Sharding | None = None) -> None:
-        self.sharding, self._master_edits = sharding or Sharding(), MasterEdits()
+    def _start(self) -> None:
+        self.sharding, self._master_edits = Sharding(), MasterEdits()
         self._executors = Executors(self._count_parameters)
 
     def __reduce_ex__(self, protocol: object) -> tuple:
@@ -57,20 +57,14 @@ class ManagedOptimizer(ConfiguredOptimizer):
         return sum(param.numel() for group in self.param_groups for param in group["params"])
 
     def add_param_group(self, param_group: Group) -> None:
-        params = param_group["params"]
-        params = [params] if isinstance(params, Tensor) else params if isinstance(params, set) else list(params)
-        key = self.update_class.matrix_key
-        if key and key not in param_group and self.splits_groups:
-            for is_matrix in (True, False):
-                chosen = [
-                    i for i, p in enumerate(params) if ((p[1] if isinstance(p, tuple) else p).ndim == 2) == is_matrix
-                ]
-                lists = {name: pick(list(param_group[name]), chosen) for name in {"param_names"} & param_group.keys()}
-                if chosen:
-                    self.add_param_group(param_group | lists | {"params": pick(list(params), chosen), key: is_matrix})
-            return
-        param_group["params"] = params
-        super().add_param_group(param_group)
+        key, params = self.update_class.matrix_key, as_list(param_group["params"])
+        if not key or key in param_group or not self.splits_groups:
+            param_group["params"] = params
+            return super().add_param_group(param_group)
+        is_matrix = [(each[1] if isinstance(each, tuple) else each).ndim == 2 for each in params]
+        for flag, chosen in sorted(indices_by(is_matrix).items(), reverse=True):
+            names = {name: pick(param_group[name], chosen) for name in {"param_names"} & param_group.keys()}
+            super().add_param_group(param_group | names | {"params": pick(params, chosen), key: flag})
 
     def _admit(self, group: Group) -> None:
         chosen = list(self._executors_of(group))
@@ -106,20 +100,12 @@ class ManagedOptimizer(ConfiguredOptimizer):
             yield self.update_of(group, params[indices[0]]), indices
 
     def describe_kernel(self) -> str:
-        chosen = [
-            (update, executor) for group in self.param_groups for executor, update, _ in self._executors_of(group)
-        ]
-        kernel = " and ".join(
-            sorted({executor.description for update, executor in chosen if type(update) is self.update_class})
-        )
-        if key := self.update_class.matrix_key:
-            others = " and ".join(
-                sorted({executor.description for update, executor in chosen if not update.matrix_key})
-            )
-            counts = [sum(len(g["params"]) for g in self.param_groups if g.get(key) is flag) for flag in (True, False)]
-            parts = [f"{kernel} for {counts[0]} hidden matrices"] * bool(kernel)
-            return " and ".join(parts + [f"{others} for {counts[1]} other tensors"] * bool(others))
-        return kernel or "no parameters"
+        key, kernels = self.update_class.matrix_key, set()
+        for group in self.param_groups:
+            for executor, update, _ in self._executors_of(group):
+                share = "" if not key else " for the hidden matrices" if update.matrix_key else " for the rest"
+                kernels.add(executor.description + share)
+        return " and ".join(sorted(kernels)) or "no parameters"
 
     @torch._disable_dynamo
     @torch.no_grad()
@@ -143,18 +129,14 @@ class ManagedOptimizer(ConfiguredOptimizer):
         return loss
 
     def _check_capturable(self) -> None:
-        for group in self.param_groups:
-            kernels = all(isinstance(executor, TorchKernels) for executor, _, _ in self._executors_of(group))
-            on_device = isinstance(group["lr"], Tensor) and group["lr"].is_cuda
-            if group["params"] and not (
-                kernels and on_device and group.get("capturable", not self.update_class.counts_steps)
-            ):
-                remedy = "a CUDA graph would keep this step's rate and count for good; use adamw with capturable=True"
-                raise refusal("optim", self.update_class.name, f"{remedy}, or leave the step out of the graph")
-            if "final_weight_decay" in group:
-                raise refusal(
-                    "final_weight_decay", group["final_weight_decay"], "a CUDA graph would keep the first decay"
+        for group in (group for group in self.param_groups if group["params"]):
+            reads_rate = all(executor.reads_tensor_rate for executor, _, _ in self._executors_of(group))
+            counts = group.get("capturable") or not self.update_class.counts_steps
+            if not (reads_rate and counts and getattr(group["lr"], "is_cuda", False)) or "final_weight_decay" in group:
+                remedy = (
+                    "a CUDA graph would keep this step's rate, decay and count for good; leave the step out of it, or"
                 )
+                raise refusal("optim", self.update_class.name, f"{remedy} use adamw with capturable=True and one decay")
 
     def _prepare(self, index: int, group: Group) -> Work:
         params = group["params"]
@@ -179,9 +161,7 @@ class ManagedOptimizer(ConfiguredOptimizer):
     def _only_makes_state(self, work: Work) -> bool:
         """torch.distributed.checkpoint makes the state by a step with a rate and gradients of 0. torch's optimizers
         count that step, and so do their equals here. In others it would pass for a first gradient."""
-        equals_torchs = (
-            replace(work[0][1].update, backend="torch").library_kernel() and not self.update_class.matrix_key
-        )
+        equals_torchs = self.update_class.from_group(self.defaults | {"backend": "torch"}).library_kernel()
         return not equals_torchs and not any(group["lr"] for group in self.param_groups) and not self._grad_norm(work)
 
     def _grad_norm(self, work: Work) -> Tensor:
@@ -191,7 +171,7 @@ class ManagedOptimizer(ConfiguredOptimizer):
         clip, own_clip = self.defaults["clip_grad"], work[0][1].update.own_clip
         return clipping_factor(self._grad_norm(work), clip, own_clip) if clip or own_clip else None
 
-    def _export_state(self, group: Group, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def _export_state(self, group: Group, param: Tensor, state: State) -> State:
         update = self.update_of(group, param) if self.defaults["backend"] != "torch" else None
         return self._executors.choose(update, param).export_state(update, param, state) if update else dict(state)
 

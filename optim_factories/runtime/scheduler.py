@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -30,6 +30,7 @@ class ScheduledLR(LRScheduler):
     checks_pace = True
     """Warn, once, unless it is stepped once per update."""
     _just_loaded = False
+    _may_make_state = True
     _rates_as_loaded: list[float] | None = None
     _last_update: int | None = None
     _rushed = 0
@@ -96,11 +97,13 @@ class ScheduledLR(LRScheduler):
         if self._just_loaded:  # the scheduler was loaded first, and the optimizer has brought back the saved rate
             self.move_to(self.last_epoch)
 
+    @torch._disable_dynamo
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         rate = optimizer.param_groups[0]["lr"]
-        if not isinstance(rate, Tensor) and rate == 0 and self._last_lr[0] != 0:
-            return  # torch.distributed.checkpoint is making the state
-        self._just_loaded = False
+        if self._may_make_state and getattr(rate, "is_cpu", True) and rate == 0:
+            self._may_make_state = False  # torch.distributed.checkpoint does that by one step at a rate of 0
+            return
+        self._may_make_state = self._just_loaded = False
         last, self._last_update = self._last_update, self.last_epoch
         if not self.checks_pace or self.curve.is_constant or last is None:
             return

@@ -20,6 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 import optim_factories as of
 from optim_factories.factories.files import save_config
+from optim_factories.optimizers.adamw import AdamW
 
 EXAMPLE = ROOT / "examples/own_optimizer.py"
 
@@ -121,6 +122,25 @@ def test_a_kernel_that_is_not_pure_is_refused(own, kernel, message):
     assert_same(model, tensors((2, 2)))
 
 
+def test_a_new_update_on_a_built_in_class_is_the_one_that_runs(own_registry):
+    class SignAdam(AdamW):
+        def update(self, step):
+            yield of.Pass(lambda p, g, state, c: (p - c.lr * g.sign(), state, ()), lr=self.lr)
+
+    wanted = tensors((2, 2))
+    drive(wanted, of.build_optimizer(of.lion(lr=0.1, beta1=0, beta2=0), wanted))
+    assert_same(driven(of.register_optimizer(SignAdam)(lr=0.1), tensors((2, 2))), wanted)
+
+
+def test_a_schedule_that_goes_below_zero_is_refused(own_registry):
+    class Overshoot(of.Schedule):
+        def rate(self, t, span):
+            return span.peak * (1 - 2 * t / span.length)
+
+    with pytest.raises(of.OptimConfigError, match="gives update 9 the rate -0.8"):
+        of.validate(of.sgd(lr=1, lr_scheduler=of.register_schedule(Overshoot)()), 10)
+
+
 def test_copies_of_a_config_build_alike(own):
     assert type(fdl.build(copy.deepcopy(configured(own))).optimizer_fn([torch.ones(1)])).__name__ == "QHM"
 
@@ -158,4 +178,4 @@ def test_selected_by_name_on_nemo_and_built_on_a_worker(installed, tmp_path):
     assert "qhm: backend torch" in command("nemo", "optim", "train", *optim, *job, env=installed, cwd=tmp_path).output
     assert metrics(tmp_path / "out", "lr") == pytest.approx([0.2 * 0.5 ** (t / 4) for t in range(4)])
     llama = ("nemo", "llm", "pretrain", "--factory", "llama3_8b", *optim, "--dryrun")
-    assert "_qhm_target" in command(*llama, env=installed).output
+    assert "_QHM_target" in command(*llama, env=installed).output

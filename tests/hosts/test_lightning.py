@@ -148,3 +148,14 @@ def test_a_changed_config_wins(saved_with, resumed_with, tmp_path, logged):
     config = of.adamw(lr=3e-5, lr_scheduler=resumed_with)
     assert fit(config, max_steps=8, resume=tmp_path / "a.ckpt").rates == pytest.approx(of.learning_rates(config, 8)[4:])
     assert len(logged("lr 0.0003 -> 3e-05")) == 1
+
+
+@pytest.mark.parametrize("saved_with", [None, of.linear()], ids=["flat", "linear"])
+def test_a_new_rate_wins_for_a_foreign_class_too(saved_with, tmp_path):
+    def foreign(lr, schedule):
+        config = of.sgd(lr_scheduler=schedule)
+        config.optimizer_fn = run.Partial(torch.optim.RMSprop, lr=lr)
+        return config
+
+    fit(foreign(0.1, saved_with), max_steps=2, save=tmp_path / "a.ckpt")
+    assert fit(foreign(0.3, None), max_steps=4, resume=tmp_path / "a.ckpt").rates == pytest.approx([0.3, 0.3])

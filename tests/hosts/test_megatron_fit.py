@@ -1,8 +1,10 @@
 """Whole MegatronStrategy fits, with real distributed checkpoints."""
 
+import nemo_run
 import pytest
 import torch
 from nemo.collections.llm.recipes.optim.adam import distributed_fused_adam_with_cosine_annealing as nemo_factory
+from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
 from support.megatron import as_recipe, fit, needs_nemos_module
 from support.programs import contents, python
 
@@ -164,3 +166,9 @@ print("loaded", type(optim).__name__, optim.config.lr, type(optim.lr_scheduler).
 """
     assert "loaded MegatronOptimizerModule 0.0003 CosineAnnealingScheduler 3" in python(script).stdout
     assert not [path for path in (checkpoint / "context").iterdir() if b"optim_factories" in path.read_bytes()]
+
+
+def test_a_resume_under_nemos_scheduler_goes_on_at_its_rate(tmp_path):
+    config = adam(lr_scheduler=nemo_run.Config(CosineAnnealingScheduler, warmup_steps=4, constant_steps=0))
+    fit(config, 8, save=tmp_path, save_at=3)
+    assert_same_run(fit(config, 8, resume=tmp_path, start=3), fit(config, 8), start=3)

@@ -10,6 +10,7 @@ from support.programs import python
 from torch._dynamo.utils import counters
 
 import optim_factories as of
+from optim_factories.runtime.batch import is_rounding_of
 
 SHAPES = [(300, 200), *[(40_000,)] * 9, *[(64, 64)] * 12, (5,)]
 RULES = [("fused_adam", {"eps_inside_sqrt": True}), ("lamb", {}), ("novograd", {}), ("lion", {}), ("adan", {})]
@@ -55,6 +56,21 @@ def test_low_precision_matches_eager(dtype, master_weights):
     assert_same(compiled, eager, 1e-2)
 
 
+@pytest.mark.container
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_compiled_code_tells_a_masters_rounding_from_its_neighbour(dtype):
+    values = torch.arange(1, 1 << 15, dtype=torch.int16).view(dtype)
+    values = values[(values > 1e-30) & (values < 6e4)]
+    below, above = values[:-1], values[1:]
+    ties, is_rounding = (below.float() + above.float()) / 2, torch.compile(is_rounding_of)
+    for sign in (1, -1):
+        assert is_rounding(sign * ties.to(dtype), sign * ties).all()
+        for nearer, farther in ((below, above), (above, below)):
+            for masters in (nearer.float(), ties.nextafter(nearer.float())):
+                assert is_rounding(sign * nearer, sign * masters).all()
+                assert not is_rounding(sign * farther, sign * masters).any()
+
+
 def test_compiles_by_default_only_where_it_repays():
     def kernel(*shapes):
         return of.build(of.lion(), torch.nn.ParameterList(map(torch.empty, shapes)))[0].describe_kernel()
@@ -96,6 +112,7 @@ def test_a_nan_survives_the_compiler():
 def test_without_a_compiler_it_runs_eagerly_and_says_so(tmp_path):
     script = """
 import optim_factories as of
+from optim_factories.runtime.batch import is_rounding_of
 from support.nets import assert_same, driven, tensors
 assert_same(*(driven(of.lamb(compile=flag), tensors((300, 200), (200, 300))) for flag in (True, False)))
 """

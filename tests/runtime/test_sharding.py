@@ -216,3 +216,19 @@ def test_fsdp1_is_refused_where_it_would_change_the_update():
         return True
 
     assert on_ranks(refusals) == [True, True]
+
+
+@pytest.mark.container
+def test_the_loss_scaler_on_sharded_fp16_weights():
+    def run(shard):
+        model, scaler = shard(Net().half()), of.LossScaler("cpu", initial_loss_scale=64)
+        optimizer = of.build_optimizer(of.sgd(lr=0.1, master_weights=True), model)
+        for step in range(2):
+            optimizer.zero_grad()
+            scaler.scale(loss_at(model, step)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert {param.grad.dtype for param in model.parameters()} == {torch.float16}
+        return [whole(optimizer.state[param]["master_param"]) for param in model.parameters()]
+
+    torch.testing.assert_close(on_ranks(lambda _: run(sharded))[1], run(lambda model: model), rtol=0, atol=1e-4)

@@ -57,12 +57,12 @@ class Data(pl.LightningDataModule):
 
 class Recorder(pl.Callback):
     def __init__(self, result, save):
-        self.result, self.save = result, save
+        self.result, self.save, self.save_at = result, save, None
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
         self.result.losses.append(float(outputs["loss"]))
         self.result.logged_rates.append(float(trainer.callback_metrics["lr"]))
-        if self.save and trainer.global_step == trainer.max_steps:
+        if self.save and trainer.global_step == (self.save_at or trainer.max_steps):
             trainer.save_checkpoint(self.save)
             if trainer.is_global_zero:
                 TrainerContext.from_trainer(trainer).io_dump(self.save / "context", yaml_attrs=["model"])
@@ -127,9 +127,9 @@ def _recorded(run, save=None):
     return result
 
 
-def fit(config, steps=6, *, save=None, resume=None, start=0, ranks=1, stages=1):
+def fit(config, steps=6, *, save=None, save_at=None, resume=None, start=0, ranks=1, stages=1):
     def run(model, recorder):
-        trainer = _trainer(steps, stages)
+        trainer, recorder.save_at = _trainer(steps, stages), save_at
         trainer.callbacks.append(recorder)
         fdl.build(config).connect(model)
         trainer.fit(model, Data(start), ckpt_path=resume)

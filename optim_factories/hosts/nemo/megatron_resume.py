@@ -11,6 +11,7 @@ from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import log_resume_changes
 from optim_factories.core.resolve import Settings
 from optim_factories.runtime.checkpoint import START_AFRESH, check_version
+from optim_factories.runtime.group_settings import carry_rate
 
 _CONFIGURED = (
     *("lr", "initial_lr", "pre_mult_lr", "max_lr", "min_lr", "weight_decay", "pre_mult_wd"),
@@ -56,7 +57,10 @@ class ResumeGuard:
         configured = [{key: g[key] for key in _CONFIGURED if key in g} for g in self._optimizer.param_groups]
         self._load(state_dict)
         for group, values in zip(self._optimizer.param_groups, configured, strict=True):
+            loaded = dict(group)
             group.update(values)
+            if self._trainer.lr_scheduler_configs:  # or else the saved rate is a point on a schedule that is gone
+                carry_rate({"lr": loaded["lr"]}, loaded["pre_mult_lr"], group, group["pre_mult_lr"])
         pairs = [(_logged(saved), _logged(ours)) for saved, ours in zip(saved_groups[:1], configured, strict=False)]
         log_resume_changes(*pairs, (self.saved.get("settings", {}), self.unsaved))
 

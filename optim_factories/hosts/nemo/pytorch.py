@@ -17,7 +17,7 @@ from optim_factories.hosts.nemo.length import trainer_of
 from optim_factories.hosts.nemo.schedule import ScheduleModule
 from optim_factories.runtime.assemble import assemble_optimizer
 from optim_factories.runtime.create import require_backend
-from optim_factories.runtime.group_settings import set_rate
+from optim_factories.runtime.group_settings import peak_of, set_rate
 
 
 class PytorchModule(RateKeeper, PytorchOptimizerModule):
@@ -62,4 +62,4 @@ def _leave_saved_schedule(trainer: Trainer, optimizer: Optimizer) -> None:
     """A checkpoint's rate is a point on its schedule, if it had one. A rate that a callback set is left as it is."""
     if trainer._checkpoint_connector._loaded_checkpoint.get("lr_schedulers") and not trainer.lr_scheduler_configs:
         for group in optimizer.param_groups:
-            set_rate(group, group.get("peak_lr", optimizer.defaults["lr"] * group.get("lr_mult", 1.0)))
+            set_rate(group, peak_of(group))

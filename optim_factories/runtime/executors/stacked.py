@@ -117,7 +117,7 @@ def _in_pieces(
 
 def _run(sweep: Sweep, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None) -> list[Tensor]:
     program, axes, dtype = sweep
-    *inputs, master = block
+    inputs, master = block[:-1], block[-1]
     if (weights := block[WEIGHTS]) is not None:
         inputs[WEIGHTS] = current_weights(weights, master, dtype)
     if (grads := block[GRAD]) is not None:
@@ -151,9 +151,7 @@ def _compiled(sweep: Sweep, variant: tuple) -> Callable[..., list[list[Tensor]]]
 
     # Dynamo's recompile limit is per code object, so each program and variant gets its own.
     code = fused.__code__.replace(co_name=f"{program.name}_{_compiled.cache_info().currsize}")
-    # Inductor would leave out the rounding by which a master is compared with its weight.
-    options: dict = {"emulate_precision_casts": True}
-    return torch.compile(types.FunctionType(code, globals(), closure=fused.__closure__), dynamic=True, options=options)
+    return torch.compile(types.FunctionType(code, globals(), closure=fused.__closure__), dynamic=True)
 
 
 def _bundles(batch: Batch) -> Iterator[list[slice]]:
