@@ -4,7 +4,6 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from optim_factories.core.log import logger
 
@@ -14,7 +13,7 @@ _LONGEST_VALUE = 200
 @dataclass(frozen=True)
 class Problem:
     field: str
-    value: Any
+    value: object
     remedy: str
 
     def __str__(self) -> str:
@@ -38,7 +37,7 @@ class OptimConfigError(ValueError):
         return f"{len(self.problems)} problems:" + "".join(f"\n- {problem}" for problem in self.problems)
 
 
-def refusal(field: str, value: Any, remedy: str) -> OptimConfigError:
+def refusal(field: str, value: object, remedy: str) -> OptimConfigError:
     return OptimConfigError(Problem(field, value, remedy))
 
 
@@ -47,7 +46,7 @@ class Report:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def error(self, field: str, value: Any, remedy: str) -> None:
+    def error(self, field: str, value: object, remedy: str) -> None:
         self.problems.append(Problem(field, value, remedy))
 
     def warn(self, message: str) -> None:

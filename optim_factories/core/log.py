@@ -31,7 +31,7 @@ def warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def same_value(old: Any, new: Any) -> bool:
+def same_value(old: object, new: object) -> bool:
     if isinstance(old, (list, tuple)) and isinstance(new, (list, tuple)):
         return len(old) == len(new) and all(map(same_value, old, new))
     if isinstance(old, float) and isinstance(new, float):
@@ -40,7 +40,7 @@ def same_value(old: Any, new: Any) -> bool:
     return bool(same.all() if hasattr(same, "all") else same)  # a tensor
 
 
-def log_resume_changes(*pairs: tuple[Mapping[str, Any], Mapping[str, Any]]) -> None:
+def log_resume_changes(*pairs: tuple[Mapping[str, object], Mapping[str, object]]) -> None:
     """One line with every value that differs between a (saved, configured) pair."""
     changes = dict.fromkeys(
         f"{key} {_shown(saved[key])} -> {_shown(value)}"
@@ -52,5 +52,5 @@ def log_resume_changes(*pairs: tuple[Mapping[str, Any], Mapping[str, Any]]) -> N
         logger.warning("The config differs from the checkpoint, and the config wins: %s", "; ".join(changes))
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)

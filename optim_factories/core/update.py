@@ -9,6 +9,7 @@ from optim_factories.core.checks import NonNegative, Positive, Text, Values
 from optim_factories.core.registry import Definition
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 OPTIMIZERS: dict[str, type["Update"]] = {}
@@ -60,7 +61,7 @@ class MatrixPass:
     transform: Callable[["Tensor"], "Tensor"]
     """Of a stack of matrices."""
     then: Pass
-    dtype: object
+    dtype: "torch.dtype"
     """What the matrices are sent between ranks in."""
 
 
@@ -70,8 +71,8 @@ class Step:
 
     number: int
     """From 1."""
-    dtype: Any
-    device: Any
+    dtype: "torch.dtype"
+    device: "torch.device"
     shape: Shape
     """That of each whole tensor, if the update has `by_shape`."""
     statistics: dict[str, "Tensor"]

@@ -69,7 +69,7 @@ def _component(key: str, path: str, section: str | None) -> Any:
     return content[section] if section else content.get(key.rpartition(".")[2], content)
 
 
-def from_mapping(content: Any, key: str = "") -> list[Assignment]:
+def from_mapping(content: object, key: str = "") -> list[Assignment]:
     if not isinstance(content, dict) or key.endswith(("env_vars", "optimizer_fn.options")):
         return [Assignment(key, _finished(content, key))]
     if "_factory_" in content:
@@ -82,7 +82,7 @@ def from_mapping(content: Any, key: str = "") -> list[Assignment]:
     return head + [each for name, value in rest.items() for each in from_mapping(value, f"{key}.{name}".lstrip("."))]
 
 
-def _finished(value: Any, key: str) -> Any:
+def _finished(value: object, key: str) -> object:
     name = key.rpartition(".")[2]
     if isinstance(value, list):
         items = [_finished(item, key) for item in value]
@@ -141,7 +141,7 @@ def _assign(root: run.Config, assignment: Assignment, prefix: str, report: Repor
         _parse_with_nemo_run(owner, name, assignment, field, annotation)
 
 
-def _parse_with_nemo_run(owner: run.Config, name: str, assignment: Assignment, field: str, annotation: Any) -> None:
+def _parse_with_nemo_run(owner: run.Config, name: str, assignment: Assignment, field: str, annotation: object) -> None:
     parser_log = logging.getLogger(cli_parser.__name__)
     was_disabled, parser_log.disabled = parser_log.disabled, True
     cli_parser.parse_value.cache_clear()  # two configs must not share a parsed list or Config
@@ -160,7 +160,7 @@ def _parse_with_nemo_run(owner: run.Config, name: str, assignment: Assignment, f
         parser_log.disabled = was_disabled
 
 
-def _call(text: str, name: str, field: str, report: Report) -> Any:
+def _call(text: str, name: str, field: str, report: Report) -> object:
     match = _CALL.fullmatch(text.strip())
     if match is None:
         raise refusal(field, text, "write a factory's name, or name(key=value, ...)")

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import fiddle as fdl
+import nemo_run as run
 import toml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -56,7 +57,7 @@ def read_file(path: str | Path) -> dict[str, Any]:
         raise refusal("file", str(path), " ".join(str(error).split("To suppress")[0].split())) from None
 
 
-def _parse(text: str, suffix: str) -> Any:
+def _parse(text: str, suffix: str) -> object:
     if suffix == ".toml":
         return toml.loads(text)
     if suffix == ".json":
@@ -79,7 +80,7 @@ def _ruamel() -> ModuleType:
     return optional_library("ruamel.yaml", "YAML files")
 
 
-def _check_size(content: Any) -> None:
+def _check_size(content: object) -> None:
     """After aliases are followed, which can make a small file huge or endless."""
     pending, count = [(content, 1)], 0
     while pending:
@@ -97,7 +98,7 @@ def _check_limits(depth: int, count: int) -> None:
         raise ValueError(f"it holds more than {MOST_VALUES:,} values, which no optimizer config does")
 
 
-def save_config(config: Any, path: str | Path) -> None:
+def save_config(config: run.Config, path: str | Path) -> None:
     yaml, text = _ruamel().YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
@@ -107,7 +108,7 @@ def save_config(config: Any, path: str | Path) -> None:
     unfinished.replace(path)
 
 
-def _plain(value: Any, field: str) -> Any:
+def _plain(value: object, field: str) -> object:
     if isinstance(value, fdl.Buildable):
         arguments = {key: _plain(item, f"{field}.{key}") for key, item in value.__arguments__.items()}
         if field.endswith(RECORD_LISTS):  # NeMo-Run's loader takes plain mappings in a list, but no configs
@@ -123,7 +124,7 @@ def _plain(value: Any, field: str) -> Any:
     return {"_target_": _import_path(value, field), "_call_": False}
 
 
-def _import_path(value: Any, field: str) -> str:
+def _import_path(value: object, field: str) -> str:
     if str(value).startswith("torch."):  # a dtype
         return str(value)
     if not (inspect.isfunction(value) or inspect.isclass(value)) or "<" in value.__qualname__:

@@ -12,7 +12,7 @@ from optim_factories.targets import optimizers as targets
 from optim_factories.targets.types import Optim
 
 _KIND = "NeMo's name"
-_BETAS_TARGETS = {target.definition: target for target in (targets.nemo_adam, targets.nemo_te_adam)}
+_BETAS_TARGETS = {vars(target)["definition"]: target for target in (targets.nemo_adam, targets.nemo_te_adam)}
 
 
 def _as_nemo(config: run.Config[Optim], schedule: run.Config) -> run.Config[Optim]:

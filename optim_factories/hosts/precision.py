@@ -22,7 +22,7 @@ class ScaledFP16(MixedPrecision):
     def convert_module(self, module: torch.nn.Module) -> torch.nn.Module:
         return self._half.convert_module(module) if self._half else module
 
-    def convert_input(self, data: Any) -> Any:
+    def convert_input(self, data: object) -> object:
         return self._half.convert_input(data) if self._half else data
 
     def forward_context(self) -> Any:

@@ -3,6 +3,7 @@
 import io
 import textwrap
 from bisect import bisect_left
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,7 +48,7 @@ def render(explanation: dict[str, Any]) -> str:
     return "\n".join(part for part in parts if part)
 
 
-def _is_remarkable(key: str, value: Any) -> bool:
+def _is_remarkable(key: str, value: object) -> bool:
     if key in ("no_decay", "clip_grad", "bias_correction", "master_weights", "grad_averaging", "adam_w_mode"):
         return True
     return value is not None and value is not False and value != [] and value != _UNREMARKABLE.get(key)
@@ -73,7 +74,7 @@ def _group_rows(groups: list[dict[str, Any]]) -> list[tuple[str, ...]]:
     ]
 
 
-def table(headers: tuple[str, ...], rows: list[Any], width: int = WIDTH) -> str:
+def table(headers: tuple[str, ...], rows: Sequence[Sequence[str]], width: int = WIDTH) -> str:
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for header in headers:
         grid.add_column(header, overflow="fold")

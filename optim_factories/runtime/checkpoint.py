@@ -1,6 +1,6 @@
 """Decides whether saved optimizer state fits, ours or that of NeMo's factories, and what to take from it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +21,14 @@ FORMAT_VERSION = 1
 START_AFRESH = "restore the config that wrote it, or start afresh in another directory"
 _ADAM_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", MASTER}
 
-Members = list[tuple[int, list[tuple[str | None, Any]]]]
+Saved = Mapping[str, Any]
+Pairs = list[tuple[int, Any, int, object]]
+"""A group's index and one of its parameters, with the saved group's index and that parameter's key."""
+Members = list[tuple[int, list[tuple[str | None, Tensor | int | str]]]]
 """Each group's index, and its parameters' names with the parameters or their keys."""
 
 
-def check_version(saved: Mapping[str, Any]) -> None:
+def check_version(saved: Saved) -> None:
     if saved.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         remedy = f"this release reads up to version {FORMAT_VERSION}; upgrade optim-factories"
         raise refusal("checkpoint.format_version", saved["format_version"], remedy)
@@ -45,7 +48,7 @@ def check_same_optimizer(theirs: Group, ours: Group) -> None:
         raise refusal("optim", ours["optimizer"], f"the checkpoint holds the state of {written_by}; {START_AFRESH}")
 
 
-def _identify_foreign(saved: Mapping[str, Any]) -> Group:
+def _identify_foreign(saved: Saved) -> Group:
     """torch's Adam and SGD and Transformer Engine's FusedAdam, by the keys they write."""
     group, mirror = saved["param_groups"][0], None
     if "betas" in group and {key for state in saved["state"].values() for key in state} <= _ADAM_STATE:
@@ -76,7 +79,7 @@ class Pairing:
         }
 
 
-def pair(saved: Mapping[str, Any], groups: list[Group], regrouped: frozenset[str]) -> Pairing:
+def pair(saved: Saved, groups: list[Group], regrouped: frozenset[str]) -> Pairing:
     if not saved.get("param_groups") or "state" not in saved:
         raise refusal("checkpoint", sorted(saved), "this is not the state of a PyTorch-path optimizer")
     saved_groups = saved["param_groups"]
@@ -117,13 +120,13 @@ def _same_name(name: str | None, other: str | None) -> bool:
     return not (name and other) or f".{name}".endswith(f".{other}") or f".{other}".endswith(f".{name}")
 
 
-def _in_order(ours: Members, theirs: Members) -> list[tuple[int, Tensor, int, Any]]:
+def _in_order(ours: Members, theirs: Members) -> Pairs:
     ours, theirs = ([(index, members) for index, members in each if members] for each in (ours, theirs))
     sizes, saved_sizes = ([len(members) for _, members in each] for each in (ours, theirs))
     if sizes != saved_sizes:
         remedy = f"the checkpoint's parameter groups hold {saved_sizes} tensors; {START_AFRESH}"
         raise refusal("parameter groups", sizes, remedy)
-    pairs = []
+    pairs: Pairs = []
     for (index, members), (saved_index, saved_members) in zip(ours, theirs, strict=True):
         for (name, param), (saved_name, key) in zip(members, saved_members, strict=True):
             if not _same_name(name, saved_name):
@@ -133,9 +136,7 @@ def _in_order(ours: Members, theirs: Members) -> list[tuple[int, Tensor, int, An
     return pairs
 
 
-def _with_corrected_groups(
-    ours: Members, theirs: Members, regrouped: frozenset[str]
-) -> list[tuple[int, Tensor, int, Any]]:
+def _with_corrected_groups(ours: Members, theirs: Members, regrouped: frozenset[str]) -> Pairs:
     """Pairs the regrouped parameters by name, wherever they were, and the others in order. Empty if that fails."""
     saved = {name: (index, key) for index, members in theirs for name, key in members if name}
     counterparts = {
@@ -144,7 +145,7 @@ def _with_corrected_groups(
     if not regrouped or None in counterparts.values():
         return []
 
-    def without(groups: Members, names: Any) -> Members:
+    def without(groups: Members, names: Container[str | None]) -> Members:
         return [(index, [member for member in members if member[0] not in names]) for index, members in groups]
 
     try:

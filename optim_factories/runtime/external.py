@@ -1,7 +1,7 @@
 """Another library's optimizer class, with clipping and with this package's way to resume."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class _Driven(ConfiguredOptimizer):
         if any(param.dtype in LOW_PRECISION for param in params):
             warn_once(f"{name} gets no master weights here, so small updates to bf16 or fp16 weights may round away.")
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: object) -> Any:
+    def step(self, closure: Callable[[], float] | None = None, **options: object) -> Any:
         step: Callable = super().step
         if closure is None:
             self._clip()
@@ -93,7 +93,7 @@ def _new(cls: type) -> _Driven:
     return object.__new__(_driven(cls))
 
 
-def create_external(groups: Any, external: External, clip_grad: float | None) -> _Driven:
+def create_external(groups: Iterable, external: External, clip_grad: float | None) -> _Driven:
     report = Report()
     external.check_class(report)
     report.raise_problems()

@@ -3,6 +3,7 @@
 `betas` replaces all the betas.
 """
 
+from collections.abc import Callable
 from inspect import Parameter
 from typing import Any, Optional
 
@@ -27,7 +28,7 @@ def options_of(cls: type[Update]) -> tuple[list[Parameter], list[Parameter]]:
     return leading, [each for each in rest if each.name not in absent]
 
 
-def optimizer_target(path: str, cls: type[Update], holds_betas: bool = False) -> Any:
+def optimizer_target(path: str, cls: type[Update], holds_betas: bool = False) -> Callable:
     """With `holds_betas`, as in NeMo's configs, it is `beta1` or `beta2` that overrides one of `betas`."""
     (leading, rest), betas = options_of(cls), cls.beta_names()
     if betas:

@@ -1,7 +1,7 @@
 """Targets of `lr_scheduler`, one per schedule. Its factory takes exactly the same arguments."""
 
+from collections.abc import Callable
 from inspect import Parameter
-from typing import Any
 
 from optim_factories.compat.versions import require_nemo
 from optim_factories.core.checks import Values
@@ -19,7 +19,7 @@ def options_of(cls: type[Schedule]) -> list[Parameter]:
     return positional(map(by_name.pop, order)) + list(by_name.values())
 
 
-def schedule_target(path: str, cls: type[Schedule]) -> Any:
+def schedule_target(path: str, cls: type[Schedule]) -> Callable:
     parameters = options_of(cls)
 
     def create(given: Values) -> object:

@@ -79,6 +79,6 @@ def defaults_of(parameters: Iterable[Parameter]) -> Values:
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
-def record_target(path: str, cls: type) -> Any:
+def record_target(path: str, cls: type) -> Callable:
     """For a small dataclass that is built as it is."""
     return derive(path, cls, parameters_of(cls)[0], lambda given: cls(**given))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, Optional
+from typing import Optional
 
 import nemo_run as run
 from nemo_run.cli.api import RunContext, RunContextError
@@ -41,7 +41,7 @@ class TrainContext(RunContext):
         except (OptimConfigError, JobFailed, FloatingPointError) as error:
             raise RunContextError(re.split(r"\s+<?Fiddle context", str(error))[0]) from error
 
-    def parse_fn(self, fn: Callable, args: list[str], **default_kwargs: Any) -> run.Partial:
+    def parse_fn(self, fn: Callable, args: list[str], **default_kwargs: object) -> run.Partial:
         return self._task
 
     def _read(self, fn: Callable, args: list[str]) -> run.Partial:

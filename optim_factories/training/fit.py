@@ -27,11 +27,13 @@ from optim_factories.training.records import Records
 class _StepBar(TQDMProgressBar):
     """Counts updates up to max_steps, where Lightning's counts the batches of an epoch."""
 
-    def on_train_epoch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+    def on_train_epoch_start(self, trainer: pl.Trainer, *_: object) -> None:
         self.train_progress_bar.total = trainer.max_steps
         self.train_progress_bar.n = self.train_progress_bar.initial = trainer.global_step
 
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: object, batch_idx: int
+    ) -> None:
         if self.is_enabled and (
             trainer.global_step % self.refresh_rate == 0 or trainer.global_step == trainer.max_steps
         ):
@@ -39,7 +41,7 @@ class _StepBar(TQDMProgressBar):
             self.train_progress_bar.set_postfix(self.get_metrics(trainer, pl_module))
 
 
-def fit(job: Job, optim: Any, folder: str) -> None:
+def fit(job: Job, optim: object, folder: str) -> None:
     optim, report = built(optim), Report()
     if not isinstance(optim, PytorchOptimizerModule):
         report.error("optim", type(optim).__name__, wrong_path("megatron"))

@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from optim_factories.compat.transformers import dtype_argument
 from optim_factories.core.errors import refusal
@@ -17,7 +18,7 @@ from optim_factories.runtime.checkpoint import START_AFRESH
 from optim_factories.training.text import Corpus, read_texts, tokenize
 
 
-def _load(job: Job) -> tuple[Any, Any]:
+def _load(job: Job) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
     if job.model is None:
         sizes = {"vocab_size": 256, "n_positions": job.seq_length, "n_embd": 128, "n_layer": 2, "n_head": 4}
         no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
@@ -47,7 +48,7 @@ class LanguageModel(pl.LightningModule):
         logits = self.network(input_ids=tokens[:, :-1], use_cache=False).logits
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def training_step(self, batch: object, batch_idx: int) -> Tensor:
         step, rank = self.global_step, self.global_rank
         # Hashed, because torch keeps only 32 bits of a seed. Seeding dropout by step makes a resume exact.
         tokens = self.corpus.batch(zlib.crc32(f"{self.job.seed} {step}".encode()), self.job.batch_size)

@@ -51,7 +51,7 @@ class Records(pl.Callback):
             )
         return None
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: pl.Trainer, pl_module: object) -> None:
         """Runs once the checkpoint has loaded. Rows after it are about to be written again."""
         if trainer.is_global_zero:
             rows = [row for row in self._lines()[1:] if row.endswith("\n")][: trainer.global_step]
@@ -61,10 +61,12 @@ class Records(pl.Callback):
             for leftover in self._folder.glob("step-*.partial"):
                 leftover.unlink()
 
-    def on_before_backward(self, trainer: pl.Trainer, pl_module: Any, loss: Any) -> None:
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: object, loss: object) -> None:
         self._rate = unscaled_rate(trainer.optimizers[0])  # by the end of the batch, the schedule has moved on
 
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: object, batch_idx: int
+    ) -> None:
         done, job = trainer.global_step, self._job
         loss = float(trainer.strategy.reduce(outputs["loss"].detach().clone()))
         if not math.isfinite(loss) and not job.precision.startswith("16"):  # there, the scaler skips the update

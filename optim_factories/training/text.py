@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.log import logger
@@ -57,7 +57,7 @@ def _read_text(file: Path) -> str | None:
     raise refusal("data", str(file), "it is not UTF-8, and its encoding is unknown; save it as UTF-8")
 
 
-def tokenize(texts: list[str], tokenizer: Any) -> Tensor:
+def tokenize(texts: list[str], tokenizer: PreTrainedTokenizerBase | None) -> Tensor:
     """One stream of ids. With no tokenizer, the bytes."""
     if tokenizer is None:
         return torch.frombuffer(bytearray(("\n\n".join(texts) + "\n").encode()), dtype=torch.uint8)

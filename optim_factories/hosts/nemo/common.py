@@ -3,6 +3,9 @@
 import warnings
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+
 from optim_factories.core.curve import check_floor
 from optim_factories.core.errors import Report
 from optim_factories.core.log import log_resume_changes, same_value
@@ -12,7 +15,7 @@ from optim_factories.runtime.group_settings import set_rate
 _POSITION = ("optimizer", "last_epoch", "_step_count", "_last_lr")
 
 
-def checked_settings(module: Any) -> Settings:
+def checked_settings(module: object) -> Settings:
     """Raises the problems that need no trainer or model. Warnings wait until the optimizer is set up."""
     report = Report()
     settings = resolve(module, report)
@@ -22,7 +25,7 @@ def checked_settings(module: Any) -> Settings:
     return settings
 
 
-def unscaled_rate(optimizer: Any) -> float:
+def unscaled_rate(optimizer: Optimizer) -> float:
     """The current rate with no group's multiplier in it."""
     for group in optimizer.param_groups:
         if multiplier := group.get("pre_lr_mult", group.get("lr_mult", 1.0)):
@@ -36,14 +39,14 @@ class RateKeeper:
     _optimizers: Any = None
     _nemo_scheduler: tuple[Any, dict[str, Any]] | None = None
 
-    def _remember_scheduler(self, configured: Any) -> None:
+    def _remember_scheduler(self, configured: object) -> None:
         entry = configured.get("lr_scheduler") if isinstance(configured, dict) else None
         scheduler = entry.get("scheduler") if isinstance(entry, dict) else entry
         # NeMo's are functions of the step alone, so everything but the step is configuration.
         if type(scheduler).__module__.startswith("nemo."):
             self._nemo_scheduler = scheduler, {k: v for k, v in vars(scheduler).items() if k not in _POSITION}
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         if self._nemo_scheduler is not None:
             self._restore_scheduler(*self._nemo_scheduler)
             self._nemo_scheduler = None

@@ -3,17 +3,18 @@
 import math
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 
-def trainer_of(model: Any) -> Any:
+def trainer_of(model: object) -> Any:
     try:
         return getattr(model, "trainer", None)
     except RuntimeError:  # a LightningModule that is not attached
         return None
 
 
-def count_ticks(trainer: Any, interval: str, frequency: int, may_load_data: bool) -> int | None:
+def count_ticks(trainer: Trainer, interval: str, frequency: int, may_load_data: bool) -> int | None:
     """With the defaults, the run's optimizer updates. None if the run has no known end."""
     max_steps = getattr(trainer, "max_steps", -1)
     by_epochs = getattr(trainer, "max_epochs", None) not in (None, -1)
@@ -27,13 +28,13 @@ def count_ticks(trainer: Any, interval: str, frequency: int, may_load_data: bool
         batches = trainer.num_training_batches
     if batches in (0, math.inf):
         if interval == "epoch":
-            return max(1, trainer.max_epochs // frequency) if by_epochs and max_steps < 0 else None
+            return max(1, (trainer.max_epochs or 0) // frequency) if by_epochs and max_steps < 0 else None
         return max(1, max_steps // frequency) if max_steps > 0 else None
     return max(1, _count_over_epochs(trainer, int(batches), interval, frequency))
 
 
-def _count_over_epochs(trainer: Any, batches: int, interval: str, frequency: int) -> int:
-    varying = next((c for c in trainer.callbacks if isinstance(c, GradientAccumulationScheduler)), None)
+def _count_over_epochs(trainer: Trainer, batches: int, interval: str, frequency: int) -> int:
+    varying = next((c for c in vars(trainer)["callbacks"] if isinstance(c, GradientAccumulationScheduler)), None)
     updates_left = math.inf if trainer.max_steps < 0 else trainer.max_steps
     epochs = ticks = 0
     while updates_left > 0 and epochs != trainer.max_epochs:

@@ -4,6 +4,7 @@ from typing import Any
 
 import fiddle as fdl
 from fiddle.experimental.dataclasses import convert_dataclasses_to_configs
+from lightning.pytorch import LightningModule
 from nemo.lightning.megatron_parallel import MegatronParallel
 from nemo.lightning.pytorch.optim import MegatronOptimizerModule
 
@@ -25,7 +26,7 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
 
     __wrapped_init__ = True  # NeMo would record this class in checkpoints; `_record` writes NeMo's instead
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, **arguments: object) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
         self.__dict__.update(arguments)
         self._guard: ResumeGuard | None = None
@@ -44,16 +45,16 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
             lr_scheduler=getattr(self.lr_scheduler, "__io__", None),
         )
 
-    def connect(self, model: Any) -> None:
+    def connect(self, model: LightningModule) -> None:
         self._record()
         super().connect(model)
 
-    def __call__(self, model: Any, megatron_parallel: Any = None) -> Any:
+    def __call__(self, model: LightningModule, megatron_parallel: MegatronParallel = None) -> object:
         configured = super().__call__(model, megatron_parallel)
         self._remember_scheduler(configured)
         return configured
 
-    def optimizers(self, model: Any) -> list[Any]:
+    def optimizers(self, model: LightningModule) -> list[object]:
         trainer, report = trainer_of(model), Report()
         settings = resolve(self, report)
         if not isinstance(model, MegatronParallel):

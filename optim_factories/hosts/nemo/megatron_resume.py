@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from megatron.core import dist_checkpointing
+from megatron.core.optimizer import OptimizerConfig
+from nemo.core.optim import McoreDistributedOptimizer
 from nemo.lightning.io.pl import ckpt_to_weights_subdir
+from torch.optim import Optimizer
 
 from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import log_resume_changes
@@ -24,7 +28,11 @@ class ResumeGuard:
     """Takes the place of the optimizer's `sharded_state_dict` and `load_state_dict`."""
 
     def __init__(
-        self, optimizer: Any, trainer: Any, settings: Settings, by_name: dict[str, tuple[bool, float]]
+        self,
+        optimizer: McoreDistributedOptimizer,
+        trainer: Trainer,
+        settings: Settings,
+        by_name: dict[str, tuple[bool, float]],
     ) -> None:
         self.groups = {name: list(treatment) for name, treatment in by_name.items()}
         self.unsaved = {"clip_grad": settings.clip_grad, "decay": settings.optimizer.decay}
@@ -38,7 +46,9 @@ class ResumeGuard:
         for part in optimizer.mcore_optimizer.chained_optimizers if self._name == "megatron_sgd" else ():
             part.init_state_fn = part.init_state_fn or _add_momentum_buffers
 
-    def sharded_state_dict(self, *args: Any, is_loading: bool = False, metadata: Any = None, **kwargs: Any) -> Any:
+    def sharded_state_dict(
+        self, *args: object, is_loading: bool = False, metadata: dict | None = None, **kwargs: object
+    ) -> dict:
         """Checks before the tensors are read, since a misfit there is blamed on the parallelism."""
         if is_loading and self._name == "megatron_sgd" and "distrib_optim_sharding_type" in (metadata or {}):
             raise self._other_optimizer()
@@ -51,7 +61,7 @@ class ResumeGuard:
     def _other_optimizer(self) -> OptimConfigError:
         return refusal("optim", self._name, f"the checkpoint holds the state of another optimizer; {START_AFRESH}")
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: dict) -> None:
         saved_groups = list(_groups_in(state_dict))
         self._check_fits(saved_groups)
         configured = [{key: g[key] for key in _CONFIGURED if key in g} for g in self._optimizer.param_groups]
@@ -85,7 +95,7 @@ class ResumeGuard:
                 raise refusal("parameter groups", name, remedy)
 
 
-def _add_momentum_buffers(optimizer: Any, config: Any) -> None:
+def _add_momentum_buffers(optimizer: Optimizer, config: OptimizerConfig) -> None:
     """A checkpoint is read into existing state. Megatron 0.15 makes none for SGD, and so cannot resume it."""
     for group in optimizer.param_groups:
         # torch's SGD keeps no buffer without momentum; TE's and Apex's do.
@@ -94,7 +104,7 @@ def _add_momentum_buffers(optimizer: Any, config: Any) -> None:
                 optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
 
 
-def _groups_in(state: Any) -> Iterator[dict[str, Any]]:
+def _groups_in(state: object) -> Iterator[dict[str, Any]]:
     """Megatron nests the groups differently for each optimizer class and checkpoint format."""
     if isinstance(state, dict):
         if "lr" in state and ("pre_lr_mult" in state or "lr_mult" in state):

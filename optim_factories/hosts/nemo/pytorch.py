@@ -1,9 +1,8 @@
 """The PyTorch path, as NeMo's PytorchOptimizerModule."""
 
 import functools
-from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from nemo.lightning import MegatronStrategy
 from nemo.lightning.megatron_parallel import MegatronParallel
 from nemo.lightning.pytorch.optim import PytorchOptimizerModule
@@ -25,18 +24,18 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
 
     __wrapped_init__ = True  # as in NeMo, this path is not part of a model's recorded context
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, **arguments: object) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
         self.__dict__.update(arguments)
         require_backend(checked_settings(self).optimizer)
 
-    def connect(self, model: Any) -> None:
-        model.configure_optimizers = functools.partial(self.optimizers, model)
+    def connect(self, model: LightningModule) -> None:
+        model.configure_optimizers = functools.partial(self.optimizers, model)  # type: ignore[method-assign, assignment]
 
-    def __call__(self, model: Any, megatron_parallel: Any = None) -> Any:
+    def __call__(self, model: LightningModule, megatron_parallel: MegatronParallel = None) -> object:
         return self.optimizers(model if megatron_parallel is None else megatron_parallel)
 
-    def optimizers(self, model: Any) -> list[Any]:
+    def optimizers(self, model: LightningModule) -> list[object]:
         trainer, report = trainer_of(model), Report()
         settings = resolve(self, report)
         if isinstance(model, MegatronParallel) or isinstance(getattr(trainer, "strategy", None), MegatronStrategy):

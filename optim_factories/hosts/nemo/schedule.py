@@ -1,9 +1,12 @@
 """Our schedules as NeMo's LRSchedulerModule. They fit NeMo's own optimizer modules too."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import fiddle as fdl
+from lightning.pytorch import LightningModule, Trainer
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, LRSchedulerModule
+from torch.optim import Optimizer
 
 from optim_factories.core.calls import Call
 from optim_factories.core.curve import needs_length, plan_curve
@@ -53,7 +56,7 @@ class ScheduleModule(LRSchedulerModule):
             {key: getattr(self, key) for key in self._option_names},
         )
 
-    def scheduler(self, model: Any, optimizer: Any) -> dict[str, Any]:
+    def scheduler(self, model: LightningModule, optimizer: Optimizer) -> dict[str, Any]:
         trainer, report = trainer_of(model), Report()
         self._drop_assignments_by_strategy(trainer, report)
         settings = resolve_schedule(self, report)
@@ -84,21 +87,21 @@ class ScheduleModule(LRSchedulerModule):
             "monitor": settings.shape.monitor,
         }
 
-    def _drop_assignments_by_strategy(self, trainer: Any, report: Report) -> None:
+    def _drop_assignments_by_strategy(self, trainer: Trainer, report: Report) -> None:
         """The trainer is asked directly, which also covers runs defined by epochs."""
         if hasattr(trainer, "max_steps"):
             self._assigned_lengths = [n for n in self._assigned_lengths if n not in (None, trainer.max_steps)]
         if self._has_own_length() and self._assigned_lengths:
             report.warn(f"The schedule keeps its configured length; max_steps={self._assigned_lengths[-1]} is ignored.")
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._built is not None and not self._built.was_loaded and trainer.global_step > 0:
             # The checkpoint came from a run with no schedule.
             settings = resolve_schedule(self, Report())
             done = trainer.global_step if settings.interval == "step" else trainer.current_epoch
             self._built.catch_up(done // settings.frequency)
 
-    def _record(self, settings: ScheduleSettings, values: Any) -> None:
+    def _record(self, settings: ScheduleSettings, values: Mapping[str, object]) -> None:
         """A checkpoint's context must load without this package, and only the cosine has a twin in NeMo."""
         self.__io__ = None
         if self.name == "cosine_annealing" and not settings.options.get("start_step"):
@@ -114,7 +117,7 @@ class ScheduleModule(LRSchedulerModule):
             )
 
 
-def _peak_of(optimizer: Any, settings: ScheduleSettings) -> float:
+def _peak_of(optimizer: Optimizer, settings: ScheduleSettings) -> float:
     if "lr" in optimizer.defaults:
         return float(optimizer.defaults["lr"])
     if optimizer.param_groups:
