@@ -3,6 +3,7 @@
 import dataclasses
 
 import nemo_run as run
+from nemo_run.core.execution.slurm import SlurmBatchRequest
 
 from optim_factories.core.errors import refusal
 
@@ -14,3 +15,31 @@ def ssh_tunnel(host: str, port: int | None, **options: str | None) -> run.SSHTun
         raise refusal("port", port, "this NeMo-Run cannot give an IPv6 address a port; set it in ~/.ssh/config")
     # Older tunnels have no port, and hand the host to Fabric, which reads one from it.
     return run.SSHTunnel(host=f"{host}:{port}" if port else host, **options)
+
+
+# Drops the container flags from a step that has no image, and points /nemo_run at the folder it would have mounted.
+_SRUN_WITHOUT_PYXIS = r"""srun() {
+    local kept=() folder=/nemo_run
+    if [[ " $* " == *" --container-image "* ]]; then command srun "$@"; return; fi
+    while (($#)); do
+        case $1 in
+            --container-mounts) folder=${2%:/nemo_run}; shift ;;
+            --container-workdir) kept+=(--chdir "$folder/code"); shift ;;
+            /nemo_run/*) kept+=("$folder${1#/nemo_run}") ;;
+            *) kept+=("$1") ;;
+        esac
+        shift
+    done
+    command srun "${kept[@]}"
+}
+"""
+
+
+def setup_without_a_container(setup_lines: str | None) -> str | None:
+    """NeMo-Run 0.6 to 0.8 hand pyxis's flags to every srun, so a job with no image would fail."""
+    executor = run.SlurmExecutor(account="account", tunnel=run.LocalTunnel(job_dir="/jobs"))
+    executor.assign("experiment", "/jobs/experiment", "task", "task")
+    request = SlurmBatchRequest(
+        launch_cmd=["sbatch"], jobs=["task"], command_groups=[["true"]], executor=executor, max_retries=0, extra_env={}
+    )
+    return _SRUN_WITHOUT_PYXIS + (setup_lines or "") if "--container-mounts" in request.materialize() else setup_lines

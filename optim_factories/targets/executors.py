@@ -5,7 +5,7 @@ from typing import Dict, List, Optional
 
 import nemo_run as run
 
-from optim_factories.compat.nemo_run import ssh_tunnel
+from optim_factories.compat.nemo_run import setup_without_a_container, ssh_tunnel
 from optim_factories.core.checks import Count, CountOrZero, check_fields
 from optim_factories.core.errors import Report
 from optim_factories.targets.cluster import (
@@ -61,8 +61,8 @@ def slurm(
     """Slurm under torchrun, from a login node or over SSH.
 
     SSH takes `host`, `user` and `job_dir`. There is one rank per GPU unless `ntasks_per_node` says otherwise.
-    This package travels with the job, and so do
-    the files and folders in `include`. `setup_lines` is shell code; everything else stays text or is refused.
+    This package travels with the job, and so do the files and folders in `include`.
+    `setup_lines` is shell code; everything else stays text or is refused.
     """
     report = Report()
     counts = {"nodes": nodes, "gpus_per_node": gpus_per_node, "cpus_per_task": cpus_per_task, "retries": retries}
@@ -91,6 +91,8 @@ def slurm(
         tunnel = ssh_tunnel(host, port, user=user, job_dir=job_dir, identity=identity)
     if host is None and container_image is None:
         setup_lines = f'export PATH={shlex.quote(path_to_this_python())}:"$PATH"\n{setup_lines or ""}'
+    if container_image is None:
+        setup_lines = setup_without_a_container(setup_lines)
     executor = run.SlurmExecutor(
         **counts | {"ntasks_per_node": counts["ntasks_per_node"] or counts["gpus_per_node"] or 1},
         account=account,
