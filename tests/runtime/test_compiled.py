@@ -79,6 +79,17 @@ def test_compiles_by_default_only_where_it_repays():
     assert "torch.compile" in kernel((4000, 4000))
 
 
+def test_a_large_adam_with_masters_is_compiled_and_equals_torchs_kernel():
+    options, outcomes = {"lr": 1e-2, "weight_decay": 0.1, "clip_grad": 1.0, "master_weights": True}, []
+    for fused, kernel in ((None, "torch.compile"), (True, "torch's fused kernel")):
+        model = tensors((2000, 2000), dtype=torch.bfloat16)
+        optimizer, scheduler = of.build(of.adamw(fused=fused, **options), model)
+        assert kernel in optimizer.describe_kernel()
+        drive(model, optimizer, scheduler, steps=range(3))
+        outcomes.append(optimizer.state[model[0]]["master_param"])
+    torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-6)
+
+
 def test_reaching_dynamos_limit_does_not_stop_the_run(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch._dynamo"), "propagate", True)
     config, before = of.lion(lr=1e-2, compile=True), graphs()

@@ -50,27 +50,33 @@ class Executors:
         only_torch = sparse or param.is_complex() or dtype in LOW_PRECISION
         if not only_torch and _wants_triton(update, param) and _triton_passes(update, param):
             return self._get((triton.Triton, device), lambda: triton.Triton(device))
-        if kernel and (only_torch or not update.compile):
+        self._size = self._size or self._count_parameters()
+        repays = (
+            "compile" in update.executors and self._size >= COMPILE_FROM and (device.type == "cpu" or update.by_shape)
+        )
+        # torch's kernels take one dtype, and the casts around them cost more than the update.
+        saves_casts = repays and dtype != param.dtype and not _chose_a_kernel(update)
+        if kernel and (only_torch or not (update.compile or saves_casts)):
             fused = update.option("fused") if update.option("fused") is not None else update.foreach is None
             kind = "fused" if fused and has_fused_kernel(update, param) else "foreach" if update.foreach else "unfused"
             return self._get(kind, lambda: TorchKernels(kind))
         foreach = device.type != "cpu" and not update.compile if update.foreach is None else update.foreach
         if foreach and not update.by_shape:
             return self._get(Foreach, Foreach)
-        self._size = self._size or self._count_parameters()
-        repays = (
-            "compile" in update.executors and self._size >= COMPILE_FROM and (device.type == "cpu" or update.by_shape)
-        )
         stacked = Compiled if (repays if update.compile is None else update.compile) else Eager
         return self._get(stacked, stacked)
+
+
+def _chose_a_kernel(update: Update) -> bool:
+    is_set = any(update.option(name) is not None for name in ("fused", "foreach", "compile"))
+    return is_set or bool(update.option("capturable"))
 
 
 def _wants_triton(update: Update, param: Tensor) -> bool:
     if update.triton and not (param.is_cuda or param.is_meta or triton.is_interpreted()):
         remedy = f"the parameters are on {param.device}; move them to a GPU, or for a test set TRITON_INTERPRET=1"
         raise refusal("optimizer_fn.triton", True, remedy)
-    chose_another = any(update.option(name) is not None for name in ("fused", "foreach", "compile"))
-    by_default = param.is_cuda and not chose_another and not update.option("capturable")
+    by_default = param.is_cuda and not _chose_a_kernel(update)
     # A tensor subclass, such as a quantized weight, has no plain address.
     covered = type(local(param)) in (Tensor, torch.nn.Parameter) and param.dtype in triton.DTYPES and not param.is_meta
     able = covered and not (update.by_shape or update.on_host)
