@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "novograd": {"lr": 3e-2, "beta2": 0.98},
     "lion": {"lr": 1e-3},
     "adan": {"lr": 1e-2},
+    "ademamix": {"lr": 3e-3},
     "adafactor": {"lr": 5e-2},
     "muon": {"lr": 5e-3},
 }
@@ -45,15 +46,15 @@ def main() -> None:
     runs = {name: train(name, arguments.steps) for name in OPTIMIZERS}
 
     figure = Figure(figsize=(10, 6.5), layout="constrained")
-    *panels, spare = figure.subplots(3, 4, sharex=True, sharey=True).flat
+    panels = figure.subplots(3, 4, sharex=True, sharey=True).flatten()
     for axes, (name, rows) in zip(panels, runs.items(), strict=True):
         axes.plot(*series(rows, "train_loss"), color="tab:blue", alpha=0.4, linewidth=0.8, label="training")
         axes.plot(*series(rows, "val_loss"), color="tab:blue", label="validation")
         axes.plot(*series(runs["adamw"], "val_loss"), color="black", linestyle=":", label="adamw's validation")
         axes.set_title(f"{name}, lr {OPTIMIZERS[name]['lr']:g}: {float(rows[-1]['val_loss']):.2f}", fontsize=10)
         axes.grid(alpha=0.3)
-    spare.axis("off")
-    spare.legend(*panels[0].get_legend_handles_labels(), loc="center", title="titles end in the final\nvalidation loss")
+    note = "Titles end in the final validation loss."
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, title=note)
     figure.supxlabel("update")
     figure.supylabel("loss, nats per byte")
     figure.savefig(arguments.plot, dpi=100)
