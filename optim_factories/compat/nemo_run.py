@@ -1,6 +1,7 @@
 """NeMo-Run 0.6 to 0.11."""
 
 import dataclasses
+import functools
 
 import nemo_run as run
 from nemo_run.core.execution.slurm import SlurmBatchRequest
@@ -36,10 +37,15 @@ _SRUN_WITHOUT_PYXIS = r"""srun() {
 
 
 def setup_without_a_container(setup_lines: str | None) -> str | None:
+    return _SRUN_WITHOUT_PYXIS + (setup_lines or "") if _always_asks_for_pyxis() else setup_lines
+
+
+@functools.cache
+def _always_asks_for_pyxis() -> bool:
     """NeMo-Run 0.6 to 0.8 hand pyxis's flags to every srun, so a job with no image would fail."""
     executor = run.SlurmExecutor(account="account", tunnel=run.LocalTunnel(job_dir="/jobs"))
     executor.assign("experiment", "/jobs/experiment", "task", "task")
     request = SlurmBatchRequest(
         launch_cmd=["sbatch"], jobs=["task"], command_groups=[["true"]], executor=executor, max_retries=0, extra_env={}
     )
-    return _SRUN_WITHOUT_PYXIS + (setup_lines or "") if "--container-mounts" in request.materialize() else setup_lines
+    return "--container-mounts" in request.materialize()

@@ -22,10 +22,6 @@ class Definition:
     registry: ClassVar[dict[str, type]]
 
     @classmethod
-    def summary(cls) -> str:
-        return (inspect.getdoc(cls) or "").partition("\n")[0].rstrip(".")
-
-    @classmethod
     def option_names(cls) -> tuple[str, ...]:
         return tuple(field.name for field in dataclasses.fields(cls))
 

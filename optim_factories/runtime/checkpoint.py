@@ -12,8 +12,8 @@ from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import logger
 from optim_factories.core.settings import mirror_of
 from optim_factories.core.update import Update
-from optim_factories.runtime.batch import MASTER, Group, State, keeps_master, working_device, working_dtype
-from optim_factories.runtime.executors.te_adam import is_quantized
+from optim_factories.runtime.batch import MASTER, Group, State, working_device, working_dtype
+from optim_factories.runtime.executors.te_adam import has_master
 from optim_factories.runtime.sharding import Placement, local, whole
 from optim_factories.runtime.state import HostState, new_step
 
@@ -180,7 +180,7 @@ def import_state(update: Update, param: Tensor, placement: Placement, saved: Sta
         if key in shapes and tuple(value.shape) != tuple(shapes[key]):
             remedy = f"the checkpoint's state for it has shape {list(value.shape)}; {START_AFRESH}"
             raise refusal("parameter shape", list(param.shape), remedy)
-        if key == MASTER and not (keeps_master(update, param) or (update.master_weights and is_quantized(param))):
+        if key == MASTER and not has_master(update, param):
             continue
         if key == "step":
             state[key] = new_step(value)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from optim_factories.core.update import MatrixPass, Pass
-from optim_factories.runtime.batch import Batch, current_weights, indices_by
-from optim_factories.runtime.program import GRAD, WEIGHTS, bind
+from optim_factories.runtime.batch import Batch, indices_by
+from optim_factories.runtime.program import WEIGHTS, as_inputs, bind
 from optim_factories.runtime.sharding import transform_whole
 
 Transform = Callable[[Tensor], Tensor]
@@ -23,11 +23,8 @@ def run_matrix_pass(
 ) -> None:
     for chunk in map(batch.pick, _chunks(batch)):
         placements = [chunk.placement(index) for index in range(len(chunk.params))]
-        results = transform_whole(
-            _directions(chunk, request, scale),
-            placements,
-            lambda indices, matrices: _transform_alike(matrices, request.transform),
-        )
+        directions = _directions(chunk, request, scale)
+        results = transform_whole(directions, placements, lambda whole: _transform_alike(whole, request.transform))
         run(replace(chunk, grads=results), request.then, None)
 
 
@@ -46,12 +43,9 @@ def _directions(batch: Batch, request: MatrixPass, scale: Tensor | None) -> list
     program, factors, scalars = bind(request.direction, len(batch.buffers))
     columns = [batch.weights, batch.grads, *batch.buffers.values()]
     # Small matrices are joined, since for them a launch costs more than a copy.
-    inputs = [_joined(tensors) if column in program.reads else None for column, tensors in enumerate(columns)]
-    if (weights := inputs[WEIGHTS]) is not None:
-        inputs[WEIGHTS] = current_weights(weights, _joined(batch.masters) if batch.masters else None, batch.dtype)
-    if (grads := inputs[GRAD]) is not None:
-        inputs[GRAD] = grads.to(batch.dtype) if scale is None else grads.to(batch.dtype) * scale
-    (joined,) = program.device.forward(*inputs, *factors, *scalars)
+    read = [_joined(tensors) if column in program.reads else None for column, tensors in enumerate(columns)]
+    master = _joined(batch.masters) if batch.masters and WEIGHTS in program.reads else None
+    (joined,) = program.device.forward(*as_inputs(read, master, scale, batch.dtype), *factors, *scalars)
     parts = joined.to(request.dtype).split([weight.numel() for weight in batch.weights])
     return [part.view(weight.shape) for part, weight in zip(parts, batch.weights, strict=True)]
 

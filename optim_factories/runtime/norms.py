@@ -28,6 +28,11 @@ def square_sums(tensors: list[Tensor]) -> Tensor:
     return sums
 
 
+def scaled_square_sums(grads: list[Tensor], scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Those of the gradients times `scale`, without making that product."""
+    return square_sums(grads).to(dtype) * (1 if scale is None else scale.square())
+
+
 def _dot_with_itself(tensor: Tensor, dtype: torch.dtype) -> float:
     pieces = (piece.to(dtype) for piece in tensor.reshape(-1).split(_DOT_CHUNK))
     return sum(torch.dot(piece, piece).item() for piece in pieces)

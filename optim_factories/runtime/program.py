@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.update import Kernel, Pass
+from optim_factories.runtime.batch import current_weights
 
 WEIGHTS, GRAD, STATE = 0, 1, 2
 """The columns that a program reads and writes. There is one for each state tensor, from STATE on."""
@@ -48,6 +49,18 @@ def bind(request: Pass, state_count: int) -> Bound:
             numbers[name] = float(value)
     program = _trace(request.kernel, state_count, tuple(switches.items()), tuple(factors), tuple(numbers))
     return Bound(program, list(factors.values()), program.host(*numbers.values()))
+
+
+def as_inputs(
+    columns: list[Tensor | None], master: Tensor | None, scale: Tensor | None, dtype: torch.dtype
+) -> list[Tensor | None]:
+    """The columns as a kernel sees them: current weights and a clipped gradient, in `dtype`. None is not read."""
+    inputs = list(columns)
+    if (weights := columns[WEIGHTS]) is not None:
+        inputs[WEIGHTS] = current_weights(weights, master, dtype)
+    if (grads := columns[GRAD]) is not None:
+        inputs[GRAD] = grads.to(dtype) if scale is None else grads.to(dtype) * scale
+    return inputs
 
 
 def operation_name(node: fx.Node) -> str:

@@ -141,16 +141,16 @@ def sum_over_ranks(partial_sums: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> No
 
 
 def transform_whole(
-    parts: list[Tensor], placements: list[Placement], transform: Callable[[list[int], list[Tensor]], list[Tensor]]
+    parts: list[Tensor], placements: list[Placement], transform: Callable[[list[Tensor]], list[Tensor]]
 ) -> list[Tensor]:
     """Sends each tensor whole to one rank, transforms it there, and returns this rank's parts of the results.
 
-    The tensors are cut over the same groups. `transform` gets the indices of this rank's tensors, and those tensors.
+    The tensors are cut over the same groups. `transform` gets those that this rank holds whole.
     """
 
     def at_level(level: int, indices: list[int], held: list[Tensor]) -> list[Tensor]:
         if level < 0 or not indices:
-            return transform(indices, held) if indices else []
+            return transform(held) if indices else []
         cuts = {index: placements[index].cuts[level] for index in indices}
         shapes = {index: _shape_before(placements[index], level) for index in indices}
         first = cuts[indices[0]]

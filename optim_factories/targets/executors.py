@@ -6,7 +6,7 @@ from typing import Dict, List, Optional
 import nemo_run as run
 
 from optim_factories.compat.nemo_run import setup_without_a_container, ssh_tunnel
-from optim_factories.core.checks import Count, CountOrZero, check_fields
+from optim_factories.core.checks import Count, CountOrZero, check_fields, check_value
 from optim_factories.core.errors import Report
 from optim_factories.targets.cluster import (
     PackageShipper,
@@ -22,10 +22,7 @@ from optim_factories.targets.signatures import parseable
 def local(ntasks_per_node: Count | None = 1, env_vars: Optional[Dict[str, str]] = None) -> run.LocalExecutor:
     """This machine, in a process of its own, or under torchrun for several ranks."""
     report = Report()
-    ranks = (
-        check_fields({"ntasks_per_node": ntasks_per_node}, "", report, vars(local)["checks"]).get("ntasks_per_node")
-        or 1
-    )
+    ranks = check_value("ntasks_per_node", ntasks_per_node, Optional[Count], report) or 1
     report.raise_problems()
     executor = run.LocalExecutor(ntasks_per_node=ranks, launcher="torchrun" if ranks > 1 else None)
     executor.env_vars = dict(env_vars or {})

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from optim_factories.core.update import Pass, gradient_squares
 from optim_factories.runtime.batch import Batch, current_weights
 from optim_factories.runtime.executors.base import PassExecutor
-from optim_factories.runtime.norms import square_sums
+from optim_factories.runtime.norms import scaled_square_sums
 from optim_factories.runtime.program import GRAD, WEIGHTS, bind, operation_name
 
 _FOREACH = frozenset(
@@ -70,7 +70,7 @@ class Foreach(PassExecutor):
     def run(self, batch: Batch, request: Pass, scale: Tensor | None) -> list[Tensor]:
         dtype = batch.dtype
         if request.kernel is gradient_squares:
-            return [square_sums(batch.grads).to(dtype) * (1 if scale is None else scale.square())]
+            return [scaled_square_sums(batch.grads, scale, dtype)]
         program, factors, scalars = bind(request, len(batch.buffers))
         zero = torch.zeros((), dtype=dtype, device=batch.device)
         sums = [[zero] * len(batch.params) for _ in range(program.terms)]

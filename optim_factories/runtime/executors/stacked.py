@@ -11,10 +11,10 @@ from torch import Tensor
 
 from optim_factories.core.log import warn_once
 from optim_factories.core.update import Pass, Shape, gradient_squares
-from optim_factories.runtime.batch import Batch, current_weights
+from optim_factories.runtime.batch import Batch
 from optim_factories.runtime.executors.base import PassExecutor
-from optim_factories.runtime.norms import square_sums
-from optim_factories.runtime.program import GRAD, WEIGHTS, Program, bind
+from optim_factories.runtime.norms import scaled_square_sums
+from optim_factories.runtime.program import WEIGHTS, Program, as_inputs, bind
 
 Block = list[Tensor | None]
 """The program's columns and then the master weights. What is not used is None."""
@@ -44,7 +44,7 @@ class Eager(PassExecutor):
     def run(self, batch: Batch, request: Pass, scale: Tensor | None) -> list[Tensor]:
         by_shape, dtype = batch.update.by_shape, batch.dtype
         if request.kernel is gradient_squares and not by_shape:
-            return [square_sums(batch.grads).to(dtype) * (1 if scale is None else scale.square())]
+            return [scaled_square_sums(batch.grads, scale, dtype)]
         program, factors, scalars = bind(request, len(batch.buffers))
         columns = [batch.weights, batch.grads, *batch.buffers.values(), batch.masters]
         master = program.columns
@@ -117,11 +117,8 @@ def _in_pieces(
 
 def _run(sweep: Sweep, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None) -> list[Tensor]:
     program, axes, dtype = sweep
-    inputs, master = block[:-1], block[-1]
-    if (weights := block[WEIGHTS]) is not None:
-        inputs[WEIGHTS] = current_weights(weights, master, dtype)
-    if (grads := block[GRAD]) is not None:
-        inputs[GRAD] = grads.to(dtype) if scale is None else grads.to(dtype) * scale
+    master = block[-1]
+    inputs = as_inputs(block[:-1], master, scale, dtype)
     results = program.device.forward(*inputs, *factors, *scalars)
     terms = results[len(program.writes) :]
     sums = [term.sum(dims, keepdim=True) if dims else term for term, dims in zip(terms, axes, strict=True)]

@@ -23,6 +23,11 @@ def is_quantized(param: Tensor) -> bool:
     return hasattr(local(param), "quantize_")
 
 
+def has_master(update: Update, param: Tensor) -> bool:
+    """An FP8 weight has one too, whatever dtype it claims."""
+    return keeps_master(update, param) or (update.master_weights and is_quantized(param))
+
+
 class TEAdam(Executor):
     """TE sees only this rank's parts, because its handling of DTensors differs from release to release."""
 
@@ -41,8 +46,7 @@ class TEAdam(Executor):
     @staticmethod
     def _keys(update: Update, param: Tensor) -> tuple[str, ...]:
         # TE would also copy plain fp32 parameters, and never read the copies.
-        has_master = keeps_master(update, param) or (update.master_weights and is_quantized(param))
-        return (*update.state_for(()), *[MASTER] * has_master)
+        return (*update.state_for(()), *[MASTER] * has_master(update, param))
 
     @contextlib.contextmanager
     def _lent(self, param: Tensor, state: State, keys: tuple[str, ...]) -> Iterator[tuple[Tensor, State]]:
