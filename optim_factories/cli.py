@@ -1,6 +1,7 @@
-"""The `optim-factories` command. It never imports NeMo."""
+"""The `optim-factories` command. It imports NeMo only for a recipe."""
 
 import contextlib
+import functools
 import json
 import shutil
 import sys
@@ -13,7 +14,7 @@ import typer
 
 from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.factories.files import save_config
-from optim_factories.factories.selection import Selected, select
+from optim_factories.factories.selection import Selected, nemo_recipe, select
 from optim_factories.preflight.explain import explain
 from optim_factories.preflight.listing import factory_rows
 from optim_factories.preflight.plot import plot
@@ -36,6 +37,10 @@ Arguments = Annotated[
 ]
 Files = Annotated[Optional[List[str]], typer.Option("--yaml", help="A config file, as for `nemo --yaml`.")]
 MaxSteps = Annotated[Optional[str], typer.Option(metavar="N", help="The run's number of updates, such as 1e5.")]
+Factory = Annotated[
+    Optional[str], typer.Option(help="A NeMo recipe, such as llama3_8b. It takes `nemo llm`'s overrides.")
+]
+Command = Annotated[str, typer.Option(help="The `nemo llm` command that --factory is for: pretrain or finetune.")]
 Model = Annotated[Optional[str], typer.Option(help="A Hugging Face name or folder; only its config is read.")]
 
 
@@ -52,20 +57,24 @@ def explain_configs(
     files: Files = None,
     max_steps: MaxSteps = None,
     model: Model = None,
-    world_size: Annotated[int, typer.Option(help="Data-parallel ranks, for the memory estimate.")] = 1,
+    factory: Factory = None,
+    command: Command = "pretrain",
+    world_size: Annotated[
+        Optional[int], typer.Option(help="GPUs, for the memory. By default the recipe's, or 1.")
+    ] = None,
     dtype: Annotated[Optional[str], typer.Option(help="The model's parameters: fp32, bf16 or fp16.")] = None,
     plot_file: Annotated[Optional[Path], typer.Option("--plot", help="Draw the rates to a .png or .svg.")] = None,
     save: Annotated[Optional[Path], typer.Option(help="Save the config as YAML that loads again.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON: an object, or a list for several.")] = False,
 ) -> None:
-    """The resolved settings, the rate curve and, with --model, the parameter groups and memory."""
-    configs = _checked(arguments, files, max_steps, None)
+    """The resolved settings, the rate curve and, with --model or --factory, the parameter groups and memory."""
+    configs = _checked(arguments, files, max_steps, None, factory, command)
     with _errors_exit():
         if save and len(configs) > 1:
             raise refusal("--save", str(save), "it takes one config; give one")
         explained = []
         for each in configs:
-            found = explain(each.optim, model, each.max_steps, world_size=world_size, dtype=dtype)
+            found = explain(each.subject, model, each.max_steps, world_size=world_size, dtype=dtype)
             warnings = list(dict.fromkeys(each.report.warnings + found.warnings))
             explained.append((each.label, replace(found, warnings=warnings)))
         if plot_file:
@@ -82,27 +91,38 @@ def explain_configs(
 
 @app.command("check")
 def check_configs(
-    arguments: Arguments = None, files: Files = None, max_steps: MaxSteps = None, model: Model = None
+    arguments: Arguments = None,
+    files: Files = None,
+    max_steps: MaxSteps = None,
+    model: Model = None,
+    factory: Factory = None,
+    command: Command = "pretrain",
 ) -> None:
     """Report every problem at once, and exit with 1 if there is any."""
-    for each in _checked(arguments, files, max_steps, model):
+    for each in _checked(arguments, files, max_steps, model, factory, command):
         for warning in each.report.warnings:
             print(f"warning: {warning}", file=sys.stderr)
         print(f"ok: {each.label}")
 
 
 def _checked(
-    arguments: list[str] | None, files: list[str] | None, max_steps: str | None, model: str | None
+    arguments: list[str] | None,
+    files: list[str] | None,
+    max_steps: str | None,
+    model: str | None,
+    factory: str | None,
+    command: str,
 ) -> list[Selected]:
     with contextlib.redirect_stdout(sys.stderr):  # libraries print on import, and stdout may be JSON
-        configs = select(arguments or [], files or [])
+        recipe = functools.partial(nemo_recipe, factory, command) if factory else None
+        configs = select(arguments or [], files or [], recipe)
     for each in configs:
         each.max_steps = max_steps or each.max_steps
-        with each.report.collecting():
+        with each.report.collecting(), contextlib.redirect_stdout(sys.stderr):
             if each.optim is not None:
-                inspect_config(each.optim, each.max_steps, each.report)
+                inspect_config(each.subject, each.max_steps, each.report)
             if model and not each.report.problems:
-                for warning in explain(each.optim, model, each.max_steps or None).warnings:
+                for warning in explain(each.subject, model, each.max_steps or None).warnings:
                     each.report.warn(warning)
         for problem in each.report.problems:
             print(f"error: {f'in {each.label}: ' * (len(configs) > 1)}{problem}", file=sys.stderr)

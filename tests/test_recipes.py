@@ -25,6 +25,7 @@ def run_script(name, monkeypatch, *arguments):
 ARGUMENTS = {
     "hf_finetune.py": ["--fallback"],
     "llama3_8b_lora.py": ["--dryrun"],
+    "llama3_8b_muon.py": ["--dryrun"],
     "llama3_8b_pretrain.py": ["--account", "lab", "--container", "/nemo.sqsh", "--results", "/scratch", "--dryrun"],
     "lr_sweep.py": [],
 }
@@ -59,8 +60,17 @@ def test_lora_is_configured(monkeypatch, capsys):
     assert "cosine_annealing over 1,000 steps" in capsys.readouterr().out
 
 
-def test_loras_optimizer_trains_and_resumes_real_adapters(tmp_path):
+def test_muon_is_configured(monkeypatch, capsys):
+    run_script("llama3_8b_muon.py", monkeypatch, "--dryrun")
+    output = capsys.readouterr().out
+    assert "warmup_steps=1908" in output and "6,979,321,856" in output
+
+
+@pytest.mark.parametrize("muon", [False, True])
+def test_loras_optimizer_trains_and_resumes_real_adapters(muon, tmp_path):
     task = runpy.run_path(str(RECIPES / "llama3_8b_lora.py"))["recipe"]("runs", 1)
+    if muon:
+        task.optim = of.muon(1e-4, lr_scheduler=task.optim.lr_scheduler, param_rules=task.optim.param_rules)
     fit(of.distributed_fused_adam(), 1, save=tmp_path / "base")
     lora = {"peft": task.peft, "base": tmp_path / "base"}
     whole = as_recipe(task.optim, 8, tmp_path / "whole", **lora)

@@ -56,12 +56,14 @@ def require_nemo(*, megatron: bool) -> None:
     report.raise_problems()
 
 
-def optional_library(name: str, purpose: str) -> ModuleType:
+def optional_library(name: str, purpose: str, requirement: str | None = None) -> ModuleType:
     """A dependency that an install with --no-deps may lack."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise refusal(f"installed {name}", None, f"{purpose} need it; run `pip install {name}` ({error})") from None
+        raise refusal(
+            f"installed {name}", None, f"{purpose} need it; run `pip install {requirement or name}` ({error})"
+        ) from None
 
 
 def _refuse(name: str, remedy: str, report: Report) -> None:

@@ -42,6 +42,12 @@ def is_config(value: object) -> bool:
     return hasattr(value, "__fn_or_cls__")
 
 
+def is_a(subject: object, class_name: str) -> bool:
+    """For an object or its config. By name, so that checking imports no more than the recipe did."""
+    cls = getattr(subject, "__fn_or_cls__", type(subject))
+    return any(base.__name__ == class_name for base in getattr(cls, "__mro__", ()))
+
+
 def read_call(source: Any) -> Call:
     if is_config(source):
         return _with_defaults(source.__fn_or_cls__, source.__arguments__)

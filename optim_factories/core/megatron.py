@@ -6,10 +6,18 @@ from typing import Any
 from optim_factories.core.calls import read_call
 from optim_factories.core.checks import Beta, Count, DtypeName, NonNegative, Positive, check_fields, checks_of
 from optim_factories.core.errors import Report
-from optim_factories.core.groups import GroupSettings
 from optim_factories.core.settings import OptimizerSettings, mirror_of
+from optim_factories.core.update import OPTIMIZERS
 
 PREFIX = "config."
+NEEDS_MEGATRON = (
+    "Megatron's own optimizers run only under MegatronStrategy, as in `nemo llm pretrain`, or Megatron-Bridge; here "
+    "use adamw, sgd, pytorch_adam_with_cosine_annealing or another that `optim-factories list` shows"
+)
+SHARDED_BY_FSDP = (
+    "it runs inside Megatron's distributed optimizer, not under FSDP or torch's DDP; turn those off, or use "
+    "distributed_fused_adam"
+)
 LOSS_SCALE_DEFAULTS = {
     "loss_scale": None,
     "initial_loss_scale": 2**32,
@@ -57,7 +65,11 @@ def resolve_megatron(config: object, report: Report) -> OptimizerSettings:
     values = check_fields(call.arguments, PREFIX, report, CHECKS)
     kind = values["optimizer"]
     if kind not in _NAMES:
-        report.error(PREFIX + "optimizer", kind, "Megatron has only 'adam' and 'sgd'; others run on the PyTorch path")
+        report.error(
+            PREFIX + "optimizer",
+            kind,
+            "Megatron has only 'adam' and 'sgd'; select another by its factory, as in optim=muon",
+        )
     if kind == "sgd" and values.get("use_distributed_optimizer"):
         report.error(PREFIX + "use_distributed_optimizer", True, "Megatron shards only Adam's state; set it to False")
     if values.get("bf16") and values.get("fp16"):
@@ -108,21 +120,21 @@ def check_against_plugin(options: Mapping[str, Any], plugin: Mapping[str, Any], 
             report.error(PREFIX + key, options[key], remedy)
 
 
-def check_for_megatron(groups: GroupSettings, weight_decay: float, report: Report) -> None:
-    """Megatron groups by two yes-or-no questions: is the rate scaled, and is there decay."""
-    multipliers = {"lr_mult": groups.lr_mult, "bias_lr_mult": groups.bias_lr_mult}
-    decays = {"bias_weight_decay": groups.bias_weight_decay}
-    for index, rule in enumerate(groups.param_rules):
-        multipliers[f"param_rules[{index}].lr_mult"] = rule.lr_mult
-        decays[f"param_rules[{index}].weight_decay"] = rule.weight_decay
-    scaled = [(field, value) for field, value in multipliers.items() if value != 1.0]
-    for field, value in scaled:
-        if value != scaled[0][1]:
-            first = "{} is {}".format(*scaled[0])
-            report.error(field, value, f"Megatron takes one rate multiplier besides 1, and {first}; use the same")
-    for field, decay in decays.items():
-        if decay not in (None, 0.0, weight_decay):
-            report.error(field, decay, f"Megatron's decay is on or off; use 0 or config.weight_decay ({weight_decay})")
-    for name in ("layer_decay", "final_weight_decay"):
-        if (value := getattr(groups, name)) is not None:
-            report.error(name, value, "Megatron's own optimizers do not take it; leave it None")
+def check_runs_under_megatron(optimizer: OptimizerSettings, report: Report) -> None:
+    """For a PyTorch-path optimizer, which gets flat stretches of the weights there, on the GPU."""
+    update = optimizer.update
+    if update is None or optimizer.foreign is not None:
+        ours = ", ".join(name for name, cls in OPTIMIZERS.items() if not cls.on_host)
+        remedy = f"Megatron shards the state, which another library's class does not allow; use one of {ours}"
+        report.error("optim", optimizer.name, f"{remedy}, or write it for register_optimizer")
+    elif update.on_host:
+        instead = "distributed_fused_adam with config.optimizer_cpu_offload=True"
+        report.error("optim", optimizer.name, f"Megatron keeps the weights on the GPU; use adamw, or {instead}")
+    elif update.backend != "torch" and update.library_kernel() and not update.elementwise:
+        remedy = "under Megatron it would take norms over one shard of each tensor; use backend='torch'"
+        report.error("optimizer_fn.backend", update.backend, remedy)
+
+
+def warn_of_no_clipping(limit: float | None, report: Report) -> None:
+    if limit is None:
+        report.warn("clip_grad is not set, so gradients are not clipped. NeMo's recipes clip at 1: set clip_grad=1.")

@@ -9,11 +9,17 @@ from optim_factories.core.errors import Report, refusal
 from optim_factories.core.external import External, resolve_external
 from optim_factories.core.groups import GroupSettings, resolve_groups
 from optim_factories.core.log import same_value
-from optim_factories.core.megatron import check_for_megatron, resolve_megatron
-from optim_factories.core.settings import OptimizerSettings, ScheduleSettings, resolve_optimizer, resolve_schedule
-from optim_factories.core.update import OPTIMIZERS
+from optim_factories.core.megatron import resolve_megatron
+from optim_factories.core.settings import (
+    OptimizerSettings,
+    ScheduleSettings,
+    StepSize,
+    resolve_optimizer,
+    resolve_schedule,
+)
 
 Path = Literal["pytorch", "megatron"]
+"""Whose optimizer it is. Megatron's own run only there, and those of the PyTorch path anywhere."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +30,14 @@ class Settings:
     groups: GroupSettings
     clip_grad: float | None
 
-
-def wrong_path(path: Path) -> str:
-    if path == "pytorch":
-        return (
-            "a PyTorch-path optimizer cannot run under MegatronStrategy; use "
-            "distributed_fused_adam_with_cosine_annealing, distributed_fused_adam, megatron_sgd"
-        )
-    return (
-        "a Megatron optimizer runs only under MegatronStrategy, as in `nemo llm pretrain`; here use "
-        f"pytorch_adam_with_cosine_annealing, {', '.join(OPTIMIZERS)}"
-    )
+    @property
+    def norm_limit(self) -> float | None:
+        """The global gradient norm that the update never exceeds."""
+        update = self.optimizer.update
+        return min(filter(None, (self.clip_grad, update.own_clip if update else None)), default=None)
 
 
-def resolve(config: object, report: Report) -> Settings:
+def resolve(config: object, report: Report, step_size: StepSize = None) -> Settings:
     """Read an optimizer config or built module, ours or NeMo's. Use the result only if `report` has no problems."""
     call = read_call(config)
     root = dict(call.arguments)
@@ -61,13 +61,11 @@ def resolve(config: object, report: Report) -> Settings:
             report.error("clip_grad", clip_grad, remedy)
     if not (megatron or call.ours) and (root.pop("scale_lr_cond", None), root.pop("lr_mult", 1.0)) != (None, 1.0):
         report.warn("NeMo's PytorchOptimizerModule ignores scale_lr_cond and lr_mult.")
-    schedule = resolve_schedule(root.get("lr_scheduler"), report)
+    schedule = resolve_schedule(root.get("lr_scheduler"), report, step_size)
     groups = resolve_groups(root, megatron, report)
     if groups.ramps_decay and schedule.foreign is not None:
         remedy = "this package's schedules drive the ramp; select one, such as cosine_annealing"
         report.error("final_weight_decay", groups.final_weight_decay, remedy)
-    if megatron and "weight_decay" in optimizer.options:
-        check_for_megatron(groups, optimizer.weight_decay, report)
     if "lr" in optimizer.options:
         _warn_of_moved_floor(schedule, optimizer.lr, nemo_floor, report)
     return Settings("megatron" if megatron else "pytorch", optimizer, schedule, groups, clip_grad or None)

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from optim_factories.core.calls import Call, is_config, read_call
 from optim_factories.core.checks import Beta, Values, check_combinations, check_fields, check_of, checks_of, sequence
@@ -14,6 +14,8 @@ from optim_factories.core.schedule import SCHEDULES, Schedule
 from optim_factories.core.update import OPTIMIZERS, Update
 
 PREFIX = "optimizer_fn."
+StepSize = int | Literal["grows", "not yet known"] | None
+"""The run's tokens per update. None if the run does not say."""
 _BETAS_CHECK = {"betas": sequence(check_of(Beta) or float, "[0.9, 0.95]")}
 
 
@@ -47,7 +49,7 @@ class ScheduleSettings:
     options: Mapping[str, Any]
     """Only those that are set."""
     shape: Schedule | None = None
-    """With every length in steps. None if it is not usable, or not one of ours."""
+    """With every length in steps. None if it is not usable, waits for the run's batch, or is not one of ours."""
     foreign: Any = None
     """The `lr_scheduler` itself, when it is not one of ours."""
 
@@ -108,13 +110,13 @@ def resolve_options(call: Call, report: Report) -> OptimizerSettings:
     return OptimizerSettings(cls.name, options, update, update.backend)
 
 
-def resolve_schedule(lr_scheduler: object, report: Report) -> ScheduleSettings:
+def resolve_schedule(lr_scheduler: object, report: Report, step_size: StepSize = None) -> ScheduleSettings:
     if lr_scheduler is None:
         return ScheduleSettings("flat", {}, SCHEDULES["flat"]())
     call = read_call(lr_scheduler)
     ours = call.definition is not None and issubclass(call.definition, Schedule)
     if ours and not inspect.isfunction(lr_scheduler) and not inspect.isclass(lr_scheduler):
-        return _resolve_our_schedule(call, report)
+        return _resolve_our_schedule(call, report, step_size)
     if not hasattr(call.target, "scheduler") and (ours or call.ours or not is_config(lr_scheduler)):
         report.error("lr_scheduler", lr_scheduler, "call a schedule factory, as in cosine_annealing(warmup_steps=100)")
         return ScheduleSettings("flat", {})
@@ -122,23 +124,38 @@ def resolve_schedule(lr_scheduler: object, report: Report) -> ScheduleSettings:
     return ScheduleSettings(f"{call.module}.{call.name}", plain, foreign=lr_scheduler)
 
 
-def _resolve_our_schedule(call: Call, report: Report) -> ScheduleSettings:
+def _resolve_our_schedule(call: Call, report: Report, step_size: StepSize) -> ScheduleSettings:
     cls: Any = call.definition
     known_problems = len(report.problems)
     shape = cls(**check_fields(call.arguments, SCHEDULE_PREFIX, report, checks_of(cls)))
     check_combinations(shape, SCHEDULE_PREFIX, report)
 
+    own, waiting = shape.tokens_per_step, []
+
     def to_steps(field: str, tokens: int) -> int:
-        if call.arguments.get("tokens_per_step") is None:
-            remedy = "set tokens_per_step too: global batch size times sequence length"
+        if step_size == "grows":
+            remedy = "the run's batch size ramps up, so tokens are no fixed number of updates; give it in steps"
             report.error(SCHEDULE_PREFIX + field, tokens, remedy)
-        return -(-tokens // (shape.tokens_per_step or 1))
+        elif isinstance(step_size, int):
+            if own not in (None, step_size):
+                report.warn(
+                    f"lr_scheduler.tokens_per_step is {own:,}, but the run has {step_size:,} tokens per update (global "
+                    "batch size times sequence length). The schedule uses the first; unset it to use the run's."
+                )
+            return -(-tokens // (own or step_size))
+        elif step_size and not own:
+            waiting.append(field)
+        elif call.arguments.get("tokens_per_step") is None:
+            remedy = "set tokens_per_step too: global batch size times sequence length (a recipe supplies its own)"
+            report.error(SCHEDULE_PREFIX + field, tokens, remedy)
+        return -(-tokens // (own or 1))
 
     shape = shape.in_steps(to_steps)
     options = {
         each.name: value for each in dataclasses.fields(shape) if (value := getattr(shape, each.name)) is not None
     }
-    return ScheduleSettings(cls.name, options, shape if len(report.problems) == known_problems else None)
+    usable = len(report.problems) == known_problems and not waiting
+    return ScheduleSettings(cls.name, options, shape if usable else None)
 
 
 def warn_of_unset_warmup(schedule: ScheduleSettings, report: Report) -> None:
@@ -148,3 +165,16 @@ def warn_of_unset_warmup(schedule: ScheduleSettings, report: Report) -> None:
             f"The {schedule.name} schedule has no warm-up. Selecting a schedule replaces the recipe's whole schedule, "
             "warm-up included: set lr_scheduler.warmup_steps, to 0 if you want none."
         )
+
+
+def step_size_in(data: object) -> StepSize:
+    """From one of NeMo's data modules or samplers, built or as a config."""
+    if getattr(data, "rampup_batch_size", None) or getattr(
+        getattr(data, "data_sampler", None), "rampup_batch_size", None
+    ):
+        return "grows"
+    batch, length = (
+        getattr(data, "global_batch_size", None),
+        getattr(data, "seq_length", getattr(data, "seq_len", None)),
+    )
+    return batch * length if isinstance(batch, int) and isinstance(length, int) else None

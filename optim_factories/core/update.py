@@ -63,6 +63,8 @@ class MatrixPass:
     then: Pass
     dtype: "torch.dtype"
     """What the matrices are sent between ranks in."""
+    split_fused: bool = True
+    """Under Megatron, a matrix that holds several, such as Q, K and V, is transformed part by part."""
 
 
 @dataclass(frozen=True)

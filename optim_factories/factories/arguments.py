@@ -21,6 +21,7 @@ from optim_factories.core.megatron import CHECKS as MEGATRON_CHECKS
 from optim_factories.factories.files import RECORD_LISTS, read_file
 from optim_factories.factories.plugins import load_plugins
 from optim_factories.factories.registry import OPTIM_NAMESPACES, SCHEDULE_NAMESPACES, gathering_problems
+from optim_factories.factories.stock import GROUP_OPTIONS, adopt
 from optim_factories.schedules.phases import Phase
 from optim_factories.targets.modules import param_rule
 from optim_factories.targets.schedules import phase
@@ -122,6 +123,8 @@ def _assign(root: run.Config, assignment: Assignment, prefix: str, report: Repor
     try:
         for parent in parents:
             owner = cli_parser.parse_attribute(parent, owner)
+        if name in GROUP_OPTIONS:
+            adopt(owner)
         annotation = inspect.signature(fdl.get_callable(owner)).parameters[name].annotation
     except (cli_parser.CLIException, AttributeError, KeyError, ValueError):
         raise refusal(field, value, f"no such setting; {_nearest(assignment.key, root)}") from None

@@ -6,6 +6,7 @@ from inspect import Parameter
 import nemo_run as run
 
 from optim_factories.core.checks import Values
+from optim_factories.core.update import Update
 from optim_factories.factories.compose import pytorch_config, shared_parameters
 from optim_factories.factories.registry import (
     EVERYWHERE,
@@ -20,7 +21,10 @@ Factory = Callable[..., run.Config]
 
 
 def where_it_runs(cls: type) -> str:
-    return "DDP, FSDP2" + "; needs a GPU" * ("torch" not in getattr(cls, "backends", ("torch",)))
+    anywhere = issubclass(cls, Update) and not cls.on_host
+    return (EVERYWHERE if anywhere else "DDP, FSDP2") + "; needs a GPU" * (
+        "torch" not in getattr(cls, "backends", ("torch",))
+    )
 
 
 def derive_optimizer_factory(name: str, target: Callable, leading: list[Parameter], rest: list[Parameter]) -> Factory:

@@ -209,6 +209,7 @@ def muon(
     adamw_params: Optional[List[str]] = None,
     master_weights: bool = False,
     *,
+    split_fused: bool = True,
     triton: Optional[bool] = None,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
@@ -216,6 +217,7 @@ def muon(
 
     Jordan et al. (2024), as in torch.optim.Muon. Both run under one rate, and `beta1`, `beta2` and `eps` are AdamW's.
     The output head is found by itself; `adamw_params` instead lists, as globs, the matrices to keep from Muon.
+    Under Megatron, `split_fused` treats the fused QKV as three matrices and a gated `linear_fc1` as two.
     """
 
 def novograd(

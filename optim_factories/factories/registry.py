@@ -131,14 +131,14 @@ def config_factory(
 
 
 def _check_optimizer(config: run.Config, report: Report) -> None:
-    settings = resolve(config, report)
+    settings = resolve(config, report, "not yet known")
     if not report.problems and (shape := settings.schedule.shape):
         check_floor(shape, settings.optimizer.lr, report)
         _check_own_length(shape, report)
 
 
 def check_schedule(config: run.Config, report: Report) -> None:
-    if shape := resolve_schedule(config, report).shape:
+    if shape := resolve_schedule(config, report, "not yet known").shape:
         _check_own_length(shape, report)
 
 

@@ -1,18 +1,23 @@
 """Reads one or more optimizer configs from a command line of arguments and files."""
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Optional, Union
 
 import nemo_run as run
+from nemo_run.cli.cli_parser import CLIException, parse_factory
 
-from optim_factories.core.errors import Report
+from optim_factories.compat.versions import optional_library
+from optim_factories.core.errors import Report, refusal, suggest
 from optim_factories.core.resolve import resolve
 from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
 from optim_factories.factories.files import read_file
 from optim_factories.targets.types import Optim
 
+_COMMANDS = ("pretrain", "finetune")
 _LENGTH_KEYS = ("max_steps", "trainer.max_steps")
 _FILE_NAME = re.compile(r"(?![\w.\[\]]+[-+*/]?=).*\.(ya?ml|json|toml)", re.IGNORECASE | re.DOTALL)
 
@@ -27,12 +32,17 @@ class Selected:
     optim: Any = None
     max_steps: Any = None
     report: Report = field(default_factory=Report)
+    recipe: Any = None
+
+    @property
+    def subject(self) -> Any:
+        return self.optim if self.recipe is None else self.recipe
 
 
-def select(arguments: list[str], files: list[str]) -> list[Selected]:
+def select(arguments: list[str], files: list[str], recipe: Callable[[], run.Partial] | None = None) -> list[Selected]:
     """Each file and each `optim=` starts a config, and the overrides after it are its own.
 
-    Overrides before the first apply to all of them.
+    Overrides before the first apply to all of them. With `recipe`, each is applied to a new one of those.
     """
     shared: list[str] = []
     sources: list[tuple[str | None, list[str]]] = [(file, []) for file in files]
@@ -43,7 +53,8 @@ def select(arguments: list[str], files: list[str]) -> list[Selected]:
             sources.append((None, [argument]))
         else:
             (sources[-1][1] if len(sources) > len(files) else shared).append(argument)
-    return [_read(file, shared, own) for file, own in sources or [(None, [])]]
+    read = functools.partial(_read_recipe, recipe) if recipe else _read
+    return [read(file, shared, own) for file, own in sources or [(None, [])]]
 
 
 def load(path: str | os.PathLike) -> run.Config:
@@ -51,7 +62,7 @@ def load(path: str | os.PathLike) -> run.Config:
     selected = _read(os.fspath(path), [], [])
     if selected.optim is not None:
         with selected.report.collecting():
-            resolve(selected.optim, selected.report)
+            resolve(selected.optim, selected.report, "not yet known")
     selected.report.raise_problems()
     return selected.optim
 
@@ -64,9 +75,34 @@ def _read(file: str | None, shared: list[str], own: list[str]) -> Selected:
     if any(assignment.key == "optim" for assignment in assignments):
         apply(root, [Assignment("max_steps", a.value) if a.key in _LENGTH_KEYS else a for a in assignments], report)
     elif not report.problems:
-        remedy = "select an optimizer, as in optim=adamw (for a whole recipe, call of.explain or of.validate on it)"
+        remedy = "select an optimizer, as in optim=adamw, or a recipe, as in --factory llama3_8b"
         report.error("optim", None, remedy)
     selected.optim, selected.max_steps = root.optim, root.max_steps
+    return selected
+
+
+def nemo_recipe(factory: str, command: str) -> run.Partial:
+    """As `nemo llm <command> --factory <factory>` makes it."""
+    llm = optional_library("nemo.collections.llm", "recipes", "'.[llm]'")
+    if command not in _COMMANDS:
+        raise refusal("--command", command, suggest(command, _COMMANDS))
+    fn = getattr(llm, command)
+    known = [each.__name__ for each in run.cli.list_factories(fn)]
+    try:
+        return parse_factory(fn, "", fn, factory)
+    except (CLIException, ValueError, TypeError) as error:
+        name = factory.partition("(")[0]
+        raise refusal("--factory", factory, str(error) if name in known else suggest(name, known)) from None
+
+
+def _read_recipe(recipe: Callable[[], run.Partial], file: str | None, shared: list[str], own: list[str]) -> Selected:
+    selected = Selected(" ".join(filter(None, (file, *own))) or "the recipe")
+    with selected.report.collecting():
+        assignments = [each for each in from_mapping(read_file(file)) if each.key] if file else []
+        assignments += from_arguments(shared + own, selected.report)
+        root = recipe()
+        apply(root, [each for each in assignments if not each.key.startswith("run.")], selected.report)
+        selected.recipe, selected.optim = root, root.optim
     return selected
 
 

@@ -190,13 +190,19 @@ def group_parameters(
     if {"norms", "embeddings"} & set(no_decay) and any(is_flattened(entry.param) for entry in entries):
         remedy = "FSDP1 flattens parameters, which hides their kinds; use no_decay='biases', or FSDP2"
         report.error("no_decay", list(no_decay), remedy)
-    members: dict[Role, list[Entry]] = defaultdict(list)
-    if settings.path == "pytorch" and no_decay == (NEMO_GROUPS,) and not (update and update.matrix_key):
-        members.update({Role(): [], Role(exempt=True): []})  # NeMo always makes these two, even if empty
-    for entry, role in assign_roles([(model, entries)], settings, report):
-        members[role].append(entry)
+    is_nemos = settings.path == "pytorch" and no_decay == (NEMO_GROUPS,) and not (update and update.matrix_key)
+    always = (Role(), Role(exempt=True)) if is_nemos else ()  # NeMo makes these two, even if empty
+    return as_groups(assign_roles([(model, entries)], settings, report), settings, always)
+
+
+def as_groups(
+    members: list[tuple[Entry, Role]], settings: Settings, always: Iterable[Role] = ()
+) -> list[dict[str, Any]]:
+    by_role: dict[Role, list[Entry]] = defaultdict(list, {role: [] for role in always})
+    for entry, role in members:
+        by_role[role].append(entry)
     return [
         {"params": [entry.param for entry in own], "param_names": [entry.name for entry in own]}
         | role.as_group(settings)
-        for role, own in sorted(members.items())
+        for role, own in sorted(by_role.items())
     ]

@@ -7,7 +7,17 @@ from torch import Tensor
 from optim_factories.compat.torch import has_fast_bf16
 from optim_factories.core.checks import Beta, NonNegative, Positive, count, sequence, text
 from optim_factories.core.registry import define
-from optim_factories.core.update import Coefficients, MatrixPass, Pass, Passes, Result, Step, Tensors, Update
+from optim_factories.core.update import (
+    Coefficients,
+    MatrixPass,
+    Pass,
+    Passes,
+    Result,
+    Step,
+    Tensors,
+    Update,
+    added_option,
+)
 from optim_factories.optimizers.fused_adam import FusedAdam
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -31,6 +41,7 @@ class Muon(Update):
 
     Jordan et al. (2024), as in torch.optim.Muon. Both run under one rate, and `beta1`, `beta2` and `eps` are AdamW's.
     The output head is found by itself; `adamw_params` instead lists, as globs, the matrices to keep from Muon.
+    Under Megatron, `split_fused` treats the fused QKV as three matrices and a gated `linear_fc1` as two.
     """
 
     lr: Positive = 1e-3
@@ -44,6 +55,7 @@ class Muon(Update):
     eps: Positive = 1e-8
     adamw_params: Annotated[tuple[str, ...], sequence(text, "['lm_head.*']")] | None = None
     master_weights: bool = False
+    split_fused: bool = added_option(True)
 
     state = ("momentum_buffer",)
     elementwise = False
@@ -58,6 +70,7 @@ class Muon(Update):
             self._orthogonalize,
             Pass(move, lr=self.lr, decay=self.weight_decay),
             dtype=torch.bfloat16 if has_fast_bf16(step.device) else torch.float32,
+            split_fused=self.split_fused,
         )
 
     def _orthogonalize(self, matrices: Tensor) -> Tensor:

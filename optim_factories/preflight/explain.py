@@ -1,12 +1,19 @@
 """What a config will do, worked out without running it."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Optional
 
-from optim_factories.core.checks import Count, Precision, check_value
+import torch
+
+from optim_factories.core.checks import Precision, Ranks, check_value
 from optim_factories.core.curve import Curve
 from optim_factories.core.errors import Report
 from optim_factories.core.resolve import Settings
+from optim_factories.groups.roles import as_groups, entries_of, group_parameters
+from optim_factories.preflight.megatron_memory import fullest_gpu, sizes_of
+from optim_factories.preflight.megatron_model import Skeleton
+from optim_factories.preflight.memory import state_bytes
+from optim_factories.preflight.models import meta_model
 from optim_factories.preflight.render import render
 from optim_factories.preflight.validate import Inspection, inspect_config
 from optim_factories.runtime.assemble import with_built_conditions
@@ -33,7 +40,7 @@ class Explanation:
     groups: list[dict[str, Any]] = field(default_factory=list)
     world_size: int = 1
     memory: dict[str, int] = field(default_factory=dict)
-    """Bytes of optimizer state per rank."""
+    """Bytes of optimizer state on the fullest rank."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -43,16 +50,23 @@ class Explanation:
 
 
 def explain(
-    config: object, model: object = None, max_steps: int | None = None, *, world_size: int = 1, dtype: str | None = None
+    config: object,
+    model: object = None,
+    max_steps: int | None = None,
+    *,
+    world_size: int | None = None,
+    dtype: str | None = None,
 ) -> Explanation:
     """Explain an optimizer config or a recipe, ours or NeMo's. Raises OptimConfigError as `validate` does.
 
-    `model` is a module, or a Hugging Face name or folder whose parameters are taken to be `dtype` (by default, what
-    the recipe's precision implies). It adds the parameter groups and the memory per rank for `world_size`.
+    A Megatron recipe has its own model. Otherwise `model` adds the parameter groups and the memory per rank. It is a
+    module, or a Hugging Face name or folder whose parameters are taken to be `dtype`. The defaults of `dtype` and
+    `world_size` are the recipe's.
     """
     report = Report()
-    ranks = check_value("world_size", world_size, Count, report)
-    found = inspect_config(config, max_steps, report)
+    ranks = check_value("world_size", world_size, Optional[Ranks], report)
+    found = inspect_config(config, max_steps, report, counts=model is None)
+    ranks = ranks or found.run.gpus
     dtype = str(check_value("precision", dtype or _parameter_dtype(found), Precision, report))
     report.raise_problems()
     settings, curve, optimizer = found.settings, found.curve, found.settings.optimizer
@@ -73,7 +87,15 @@ def explain(
         curve=[(step, curve(step)) for step in _sample_steps(steps, key_steps)] if curve and steps else [],
         warnings=report.warnings,
     )
-    return explanation if model is None else _with_model(explanation, settings, model, dtype, ranks, report)
+    if model is not None:
+        return _with_model(explanation, found, model, dtype, ranks or 1, report)
+    if isinstance(found.model, str):
+        report.warn(f"Groups and memory are not shown: {found.model}.")
+    return (
+        _with_skeleton(explanation, found, found.model, ranks, report)
+        if isinstance(found.model, Skeleton)
+        else explanation
+    )
 
 
 def _parameter_dtype(found: Inspection) -> str:
@@ -109,21 +131,39 @@ def _sample_steps(steps: int, key_steps: dict[int, str]) -> list[int]:
 
 
 def _with_model(
-    explanation: Explanation, settings: Settings, model: object, dtype: str, world_size: int, report: Report
+    explanation: Explanation, found: Inspection, model: object, dtype: str, world_size: int, report: Report
 ) -> Explanation:
-    import torch
-
-    from optim_factories.groups.roles import entries_of, group_parameters
-    from optim_factories.preflight.memory import state_bytes
-    from optim_factories.preflight.models import meta_model
-
+    settings = found.settings
     if not isinstance(model, torch.nn.Module):
         model = meta_model(str(model), dtype)
-        if settings.path == "megatron":
+        if settings.path == "megatron" or found.run.megatron_strategy:
             report.warn("These are the Hugging Face names; under Megatron, param_rules match Megatron's own.")
     groups = group_parameters(model, entries_of(model), with_built_conditions(settings), report)
     report.raise_problems()
-    rows = [
+    memory = state_bytes(settings, groups, world_size)
+    return replace(explanation, groups=_rows(groups), world_size=world_size, memory=memory)
+
+
+def _with_skeleton(
+    explanation: Explanation, found: Inspection, model: Skeleton, gpus: int | None, report: Report
+) -> Explanation:
+    run, settings = found.run, found.settings
+    rows = _rows(as_groups([(entry, role) for _, entry, role in model.weights], settings))
+    strategy = run.trainer.strategy
+    if gpus is None or not run.megatron_ddp or getattr(strategy, "pipeline_model_parallel_layout", None):
+        report.warn(
+            "The memory is not shown: it needs a number in trainer.devices, and neither FSDP nor a pipeline layout."
+        )
+        return replace(explanation, groups=rows)
+    sizes = sizes_of(strategy, gpus, report)
+    report.raise_problems()
+    precision = (run.megatron_plugin or settings.optimizer.options).get("precision", "fp32")
+    memory = {"Megatron": fullest_gpu(model, settings, run.trainer, sizes, precision)}
+    return replace(explanation, groups=rows, world_size=gpus, memory=memory)
+
+
+def _rows(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
         {
             "label": group["label"],
             "tensors": len(group["params"]),
@@ -135,5 +175,3 @@ def _with_model(
         for group in groups
         if group["params"]
     ]
-    memory = state_bytes(settings, groups, world_size)
-    return replace(explanation, groups=rows, world_size=world_size, memory=memory)

@@ -35,12 +35,12 @@ def check_optim() -> run.Config[run.Plugin]:
 def check_submission(task: run.Partial, executor: run.Executor, report: Report) -> None:
     check_executor(executor, report)
     if has_optimizer(task):
-        inspect_config(task, None, report, _workers_of(executor))
+        inspect_config(task, None, report, workers_of(executor))
     if is_bundled_job(task):
         _check_job_placement(task, executor, report)
 
 
-def _workers_of(executor: run.Executor) -> Workers:
+def workers_of(executor: run.Executor) -> Workers:
     if executor is None or isinstance(executor, run.LocalExecutor):
         return "here"
     return "container" if getattr(executor, "container_image", None) else "unknown"
@@ -53,7 +53,7 @@ def _check_job_placement(task: run.Partial, executor: run.Executor, report: Repo
     is_slurm = isinstance(executor, run.SlurmExecutor)
     if is_slurm or isinstance(executor, run.LocalExecutor):
         check_ranks(job.batch_size, executor.nnodes() * executor.nproc_per_node(), report)
-    sees_these_files = _workers_of(executor) == "here"
+    sees_these_files = workers_of(executor) == "here"
     if is_slurm:
         sees_these_files = executor.container_image is None and isinstance(executor.tunnel, run.LocalTunnel)
         out_dir = PurePosixPath(job.out_dir or "")

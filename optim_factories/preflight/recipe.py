@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from optim_factories.core.calls import read_call
+from optim_factories.core.calls import is_a, read_call
 from optim_factories.core.checks import Count, Precision, check_value
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.megatron import LOSS_SCALE_DEFAULTS
+from optim_factories.core.settings import StepSize, step_size_in
 from optim_factories.preflight.job import default_optim, is_bundled_job, resolve_job
 
 _PLUGIN_PRECISIONS = ("bf16", "bf16-mixed", "16", "16-mixed", "fp16", "fp16-mixed", "32", "fp32", "32-true")
@@ -23,13 +24,18 @@ class Run:
     precision: str | None = None
     megatron_plugin: dict[str, Any] | None = None
     gradient_clip_val: float | None = None
+    step_size: StepSize = None
+    trainer: Any = None
+    gpus: int | None = None
+    megatron_ddp: bool = True
+    """False if MegatronStrategy is set to FSDP or to torch's DDP."""
 
 
 def has_optimizer(task: object) -> bool:
-    return is_bundled_job(task) or _optim_of(task) is not None
+    return is_bundled_job(task) or optim_of(task) is not None
 
 
-def _optim_of(recipe: object) -> object:
+def optim_of(recipe: object) -> object:
     return getattr(recipe, "optim", None) or getattr(getattr(recipe, "model", None), "optim", None)
 
 
@@ -38,34 +44,41 @@ def read_run(subject: object, report: Report) -> Run:
     arguments = read_call(subject).arguments
     if is_bundled_job(subject):
         job, optim = resolve_job(read_call(subject), report), arguments["optim"] or default_optim()
-        return Run(optim, job.max_steps, False, False, job.precision) if job else Run(optim, megatron_strategy=False)
+        if job is None:
+            return Run(optim, megatron_strategy=False, step_size="not yet known")
+        return Run(optim, job.max_steps, False, False, job.precision, step_size=job.batch_size * job.seq_length)
     if "optim" not in arguments and "trainer" not in arguments:
         return Run(subject)
     if not has_optimizer(subject):
         raise refusal("optim", None, "the recipe has no optimizer; set recipe.optim")
     trainer = arguments.get("trainer")
     if trainer is None:
-        return Run(_optim_of(subject))
+        return Run(optim_of(subject))
     steps = getattr(trainer, "max_steps", -1)
     steps = None if steps in (-1, None) else check_value("trainer.max_steps", steps, Count, report)
     plugins = getattr(trainer, "plugins", None) or getattr(trainer, "precision_plugin", None)
     plugins = plugins if isinstance(plugins, (list, tuple)) else [plugins]
-    plugin = next((plugin for plugin in plugins if _is_a(plugin, "MegatronMixedPrecision")), None)
+    plugin = next((plugin for plugin in plugins if is_a(plugin, "MegatronMixedPrecision")), None)
+    strategy = getattr(trainer, "strategy", None)
     return Run(
-        _optim_of(subject),
+        optim_of(subject),
         max_steps=steps,
         endless=steps is None and getattr(trainer, "max_epochs", None) == -1,
-        megatron_strategy=_is_a(getattr(trainer, "strategy", None), "MegatronStrategy"),
+        megatron_strategy=is_a(strategy, "MegatronStrategy"),
         precision=getattr(trainer, "precision", None),
         megatron_plugin=plugin and _read_plugin(plugin, report),
         gradient_clip_val=getattr(trainer, "gradient_clip_val", None),
+        step_size=step_size_in(arguments.get("data")),
+        trainer=trainer,
+        gpus=_count_gpus(trainer),
+        megatron_ddp=not getattr(strategy, "fsdp", None) and getattr(strategy, "ddp", None) != "pytorch",
     )
 
 
-def _is_a(subject: object, class_name: str) -> bool:
-    """By name, so that checking imports no more than the recipe did."""
-    cls = getattr(subject, "__fn_or_cls__", type(subject))
-    return any(base.__name__ == class_name for base in getattr(cls, "__mro__", ()))
+def _count_gpus(trainer: Any) -> int | None:
+    devices: Any = getattr(trainer, "devices", getattr(trainer, "num_devices", None))
+    per_node = len(devices) if isinstance(devices, (list, tuple)) else int(devices) if str(devices).isdigit() else 0
+    return per_node * getattr(trainer, "num_nodes", 1) or None
 
 
 def _read_plugin(plugin: object, report: Report) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""Every check that needs no model, on an optimizer config or a whole recipe."""
+"""Every check that needs no weights, on an optimizer config or a whole recipe."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,11 +8,19 @@ from optim_factories.core.calls import read_call
 from optim_factories.core.checks import check_length
 from optim_factories.core.curve import Curve, needs_length
 from optim_factories.core.errors import Report
-from optim_factories.core.megatron import check_against_plugin
-from optim_factories.core.resolve import Settings, resolve, wrong_path
+from optim_factories.core.megatron import (
+    NEEDS_MEGATRON,
+    SHARDED_BY_FSDP,
+    check_against_plugin,
+    check_runs_under_megatron,
+    warn_of_no_clipping,
+)
+from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
+from optim_factories.preflight.megatron_memory import sizes_of
+from optim_factories.preflight.megatron_model import Skeleton, skeleton_of
 from optim_factories.preflight.recipe import Run, read_run
-from optim_factories.runtime.assemble import curve_of
+from optim_factories.runtime.assemble import curve_of, with_built_conditions
 
 Workers = Literal["here", "container", "unknown"]
 """Whose libraries the workers will use."""
@@ -25,6 +33,8 @@ class Inspection:
     settings: Settings
     steps: int | None
     curve: Curve | None
+    model: Skeleton | str | None = None
+    """A recipe's Megatron model, or why its names are not known."""
 
 
 def validate(config: object, max_steps: int | None = None) -> list[str]:
@@ -35,20 +45,40 @@ def validate(config: object, max_steps: int | None = None) -> list[str]:
     return report.warnings
 
 
-def inspect_config(config: object, max_steps: int | None, report: Report, workers: Workers = "unknown") -> Inspection:
+def inspect_config(
+    config: object, max_steps: int | None, report: Report, workers: Workers = "unknown", counts: bool = False
+) -> Inspection:
+    """With `counts`, the model's sizes are wanted too, for which a tokenizer may be loaded."""
     run = read_run(config, report)
-    settings = resolve(run.optim, report)
+    settings = resolve(run.optim, report, run.step_size)
     steps = check_length(max_steps, report) or run.max_steps
     _check_against_trainer(settings, run, report)
     if workers != "container":
         _check_installed(settings, run, workers, report)
-    if settings.path == "megatron":
+    if _under_megatron(settings, run):
         warn_of_unset_warmup(settings.schedule, report)
-    return Inspection(run, settings, steps, _checked_curve(settings, steps, run.endless, report))
+    curve = _checked_curve(settings, steps, run, report)
+    return Inspection(run, settings, steps, curve, _checked_model(config, settings, run, report, counts))
+
+
+def _under_megatron(settings: Settings, run: Run) -> bool:
+    return settings.path == "megatron" or bool(run.megatron_strategy)
+
+
+def _checked_model(recipe: object, settings: Settings, run: Run, report: Report, counts: bool) -> Skeleton | str | None:
+    if not run.megatron_strategy or report.problems:
+        return None
+    if run.gpus:
+        sizes_of(run.trainer.strategy, run.gpus, report)
+    model = skeleton_of(recipe, with_built_conditions(settings), report, counts)
+    update = settings.optimizer.update
+    if isinstance(model, str) and (settings.groups.param_rules or (update and update.not_matrices()[1])):
+        report.warn(f"Patterns are tested only on the worker: {model}.")
+    return model
 
 
 def _check_installed(settings: Settings, run: Run, workers: Workers, report: Report) -> None:
-    found, megatron = report if workers == "here" else Report(), settings.path == "megatron"
+    found, megatron = report if workers == "here" else Report(), _under_megatron(settings, run)
     if megatron or run.megatron_strategy is not None:  # a bare config may be meant for a plain loop
         versions.check_for_nemo(found, megatron=megatron)
     if megatron and not read_call(run.optim).ours:
@@ -60,7 +90,7 @@ def _check_installed(settings: Settings, run: Run, workers: Workers, report: Rep
         report.warn(f"Transformer Engine is not installed here. A worker that lacks it too will {outcome}.")
 
 
-def _checked_curve(settings: Settings, steps: int | None, endless: bool, report: Report) -> Curve | None:
+def _checked_curve(settings: Settings, steps: int | None, run: Run, report: Report) -> Curve | None:
     schedule = settings.schedule
     if not (schedule.shape or schedule.foreign) or "lr" not in settings.optimizer.options:
         return None
@@ -69,27 +99,34 @@ def _checked_curve(settings: Settings, steps: int | None, endless: bool, report:
         return None
     if schedule.interval == "epoch":
         steps = None  # the number of epochs depends on the data
-    needed = (
-        needs_length(schedule.shape, settings.groups.ramps_decay) if schedule.shape else settings.path == "megatron"
-    )
-    if steps is None and not endless and needed:
+    megatron = _under_megatron(settings, run)
+    needed = needs_length(schedule.shape, settings.groups.ramps_decay) if schedule.shape else megatron
+    if steps is None and not run.endless and needed:
         # The trainer will supply the length. Until then, find the mistakes that no length would cure.
         whatever_the_length = Report()
-        curve_of(settings, _LONGER_THAN_ANY_RUN, whatever_the_length)
+        curve_of(settings, _LONGER_THAN_ANY_RUN, whatever_the_length, megatron)
         report.problems += whatever_the_length.problems
         return None
-    return curve_of(settings, steps, report)
+    return curve_of(settings, steps, report, megatron)
 
 
 def _check_against_trainer(settings: Settings, run: Run, report: Report) -> None:
-    megatron, options = settings.path == "megatron", settings.optimizer.options
-    if run.megatron_strategy not in (None, megatron):
-        report.error("optim", settings.optimizer.name, wrong_path(settings.path))
-    if megatron and run.megatron_plugin:
-        check_against_plugin(options, run.megatron_plugin, report)
-    if megatron and run.gradient_clip_val:
-        report.error("trainer.gradient_clip_val", run.gradient_clip_val, "Megatron clips by optim.config.clip_grad")
-    elif run.gradient_clip_val and settings.clip_grad:
+    optimizer, megatrons_own = settings.optimizer, settings.path == "megatron"
+    if megatrons_own and run.megatron_strategy is False:
+        report.error("optim", optimizer.name, NEEDS_MEGATRON)
+    if megatrons_own and run.megatron_plugin:
+        check_against_plugin(optimizer.options, run.megatron_plugin, report)
+    if run.megatron_strategy and not megatrons_own:
+        check_runs_under_megatron(optimizer, report)
+        warn_of_no_clipping(settings.norm_limit, report)
+        if not run.megatron_ddp:
+            report.error("optim", optimizer.name, SHARDED_BY_FSDP)
+    if _under_megatron(settings, run):
+        if run.gradient_clip_val:
+            remedy = f"Megatron clips by optim.{'config.' * megatrons_own}clip_grad"
+            report.error("trainer.gradient_clip_val", run.gradient_clip_val, remedy)
+        return
+    if run.gradient_clip_val and settings.clip_grad:
         report.warn("Both trainer.gradient_clip_val and optim.clip_grad are set; the smaller one decides.")
-    if run.precision in ("bf16-true", "16-true") and options.get("master_weights") is False:
+    if run.precision in ("bf16-true", "16-true") and optimizer.options.get("master_weights") is False:
         report.warn(f"With precision {run.precision}, small updates round away; set optimizer_fn.master_weights=True.")

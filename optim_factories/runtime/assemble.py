@@ -15,7 +15,8 @@ from optim_factories.core.checks import check_length
 from optim_factories.core.curve import Curve, plan_curve
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.external import External
-from optim_factories.core.resolve import Settings, resolve, wrong_path
+from optim_factories.core.megatron import NEEDS_MEGATRON
+from optim_factories.core.resolve import Settings, resolve
 from optim_factories.groups.released import regrouped_names
 from optim_factories.groups.roles import entries_of, group_parameters
 
@@ -37,7 +38,7 @@ def settings_to_build(config: object, report: Report) -> Settings:
     check_age("torch", report)
     settings = with_built_conditions(resolve(config, report))
     if settings.path == "megatron":
-        raise refusal("optim", settings.optimizer.name, wrong_path("megatron"))
+        raise refusal("optim", settings.optimizer.name, NEEDS_MEGATRON)
     return settings
 
 
@@ -75,11 +76,11 @@ def curve_per_update(settings: Settings, max_steps: object, report: Report) -> C
     return curve
 
 
-def curve_of(settings: Settings, run_steps: int | None, report: Report) -> Curve | None:
+def curve_of(settings: Settings, run_steps: int | None, report: Report, megatron: bool = False) -> Curve | None:
     """The rate by update, for our schedules and NeMo's, with `frequency` taken into account."""
     shape, frequency = settings.schedule.shape, settings.schedule.frequency
     if shape is None:
-        curve = _nemo_curve(settings, run_steps, report)
+        curve = _nemo_curve(settings, run_steps, report, megatron or settings.path == "megatron")
     else:
         ticks = run_steps and max(1, run_steps // frequency)
         curve = plan_curve(shape, settings.optimizer.lr, ticks, report, settings.groups.ramps_decay)
@@ -90,7 +91,7 @@ def curve_of(settings: Settings, run_steps: int | None, report: Report) -> Curve
     )
 
 
-def _nemo_curve(settings: Settings, run_steps: int | None, report: Report) -> Curve | None:
+def _nemo_curve(settings: Settings, run_steps: int | None, report: Report, megatron: bool) -> Curve | None:
     """Asks NeMo's real scheduler, which is a function of the step, so the answer has its quirks too."""
     schedule, peak = settings.schedule, settings.optimizer.lr
     if not schedule.name.startswith("nemo."):
@@ -99,7 +100,7 @@ def _nemo_curve(settings: Settings, run_steps: int | None, report: Report) -> Cu
         )
         return None
     module = copy.copy(built(schedule.foreign))
-    if settings.path == "megatron" and run_steps:
+    if megatron and run_steps:
         module.max_steps = run_steps  # as MegatronStrategy does
     elif run_steps and module.max_steps < run_steps:
         report.warn(

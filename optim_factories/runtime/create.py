@@ -15,6 +15,7 @@ from optim_factories.runtime.batch import Group, working_dtype
 from optim_factories.runtime.checkpoint import FORMAT_VERSION, identity_of
 from optim_factories.runtime.executors.vendors import library_class
 from optim_factories.runtime.optimizer import ManagedOptimizer, optimizer_class
+from optim_factories.runtime.sharding import Sharding
 
 
 def require_backend(settings: OptimizerSettings) -> None:
@@ -36,17 +37,19 @@ def class_for(update: Update) -> type[ManagedOptimizer]:
     return optimizer_class(type(update), (getattr(torch.optim, name),))
 
 
-def create_optimizer(params: Iterable, update: Update, clip_grad: float | None = None) -> ManagedOptimizer:
+def create_optimizer(
+    params: Iterable, update: Update, clip_grad: float | None = None, sharding: Sharding | None = None
+) -> ManagedOptimizer:
     params = params if isinstance(params, torch.Tensor) else list(params)
     try:
-        optimizer = _create(params, update, clip_grad)
+        optimizer = _create(params, update, clip_grad, sharding)
     except OptimConfigError as error:
         if not update.option("fallback") or error.field != "optimizer_fn.backend":
             raise
         if narrow := dict(update.narrow_state()):
             remedy = "only Transformer Engine keeps state in these dtypes, so there is no fallback"
             raise refusal("optimizer_fn.fallback", True, f"{remedy}: {narrow}") from error
-        optimizer = _create(params, replace(update, backend="torch"), clip_grad)
+        optimizer = _create(params, replace(update, backend="torch"), clip_grad, sharding)
         cause = f"{update.name}: Transformer Engine is not usable here"
         logger.warning("%s; falling back to the same maths on %s.", cause, optimizer.describe_kernel())
     else:
@@ -58,7 +61,7 @@ def create_optimizer(params: Iterable, update: Update, clip_grad: float | None =
     return optimizer
 
 
-def _create(params: Iterable, update: Update, clip_grad: float | None) -> ManagedOptimizer:
+def _create(params: Iterable, update: Update, clip_grad: float | None, sharding: Sharding | None) -> ManagedOptimizer:
     # torch fills the defaults into the dicts that it is given, which would leak into a second attempt.
     groups = [dict(each) if isinstance(each, dict) else each for each in params] if isinstance(params, list) else params
     optimizer = object.__new__(class_for(update))
@@ -67,7 +70,7 @@ def _create(params: Iterable, update: Update, clip_grad: float | None) -> Manage
         if update.own_clip:
             remedy = "under ZeroRedundancyOptimizer each rank would see only its own gradients' norm; set it to None"
             raise refusal("optimizer_fn.max_grad_norm", update.own_clip, f"{remedy} and call clip_grad_norm_")
-    ManagedOptimizer.__init__(optimizer, groups, defaults_of(update, clip_grad))
+    ManagedOptimizer.__init__(optimizer, groups, defaults_of(update, clip_grad), sharding)
     return optimizer
 
 

@@ -36,14 +36,16 @@ class ManagedOptimizer(ConfiguredOptimizer):
 
     update_class: ClassVar[type[Update]]
     splits_groups = True
+    clips = True
+    """False if its host clips for it, over more parameters than it holds."""
 
-    def __init__(self, params: Iterable, defaults: Group) -> None:
-        self._start()
+    def __init__(self, params: Iterable, defaults: Group, sharding: Sharding | None = None) -> None:
+        self._start(sharding)
         Optimizer.__init__(self, params, defaults)
         self.state = defaultdict(HostState if self.update_class.on_host else dict)
 
-    def _start(self) -> None:
-        self.sharding, self._master_edits = Sharding(), MasterEdits()
+    def _start(self, sharding: Sharding | None = None) -> None:
+        self.sharding, self._master_edits = sharding or Sharding(), MasterEdits()
         self._executors = Executors(self._count_parameters)
 
     def __reduce_ex__(self, protocol: object) -> tuple:
@@ -169,18 +171,24 @@ class ManagedOptimizer(ConfiguredOptimizer):
 
     def _gradient_scale(self, work: Work) -> Tensor | None:
         clip, own_clip = self.defaults["clip_grad"], work[0][1].update.own_clip
-        return clipping_factor(self._grad_norm(work), clip, own_clip) if clip or own_clip else None
+        return clipping_factor(self._grad_norm(work), clip, own_clip) if self.clips and (clip or own_clip) else None
 
-    def _export_state(self, group: Group, param: Tensor, state: State) -> State:
+    def export_state(self, group: Group, param: Tensor, state: State | None = None) -> State:
+        """As checkpoints hold it, whatever form the backend keeps it in."""
+        state = self.state.get(param, {}) if state is None else state
         update = self.update_of(group, param) if self.defaults["backend"] != "torch" else None
         return self._executors.choose(update, param).export_state(update, param, state) if update else dict(state)
+
+    def adopt_state(self, group: Group, param: Tensor, state: State) -> None:
+        update = self.update_of(group, param)
+        self.state[param] = self._executors.choose(update, param).adopt_state(update, param, state)
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         for saved_group, group in zip(saved["param_groups"], self.param_groups, strict=True):
             for key, param in zip(saved_group["params"], group["params"], strict=True):
                 if key in saved["state"]:
-                    saved["state"][key] = self._export_state(group, param, saved["state"][key])
+                    saved["state"][key] = self.export_state(group, param, saved["state"][key])
         return saved
 
     @torch._disable_dynamo
@@ -189,16 +197,16 @@ class ManagedOptimizer(ConfiguredOptimizer):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, dict(state_dict)) or state_dict
         pairing = checkpoint.pair(state_dict, self.param_groups, self.regrouped)
-        loaded = {}
+        loaded = []
         with torch.no_grad():
             for group in self.param_groups:
                 for param in group["params"]:
                     if saved := pairing.state_of(param):
-                        update = self.update_of(group, param)
-                        state = checkpoint.import_state(update, param, self.sharding.placement(param), saved)
-                        loaded[param] = self._executors.choose(update, param).adopt_state(update, param, state)
-        self.state.clear()
-        self.state.update(loaded)
+                        update, placement = self.update_of(group, param), self.sharding.placement(param)
+                        loaded.append((group, param, checkpoint.import_state(update, param, placement, saved)))
+            self.state.clear()
+            for each in loaded:
+                self.adopt_state(*each)
         self._master_edits = MasterEdits()
         self._carry_settings(state_dict, pairing)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():

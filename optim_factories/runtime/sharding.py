@@ -12,6 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from optim_factories.core.update import Shape
 
+Fused = tuple[int, ...]
+"""For a matrix that holds several: their numbers of rows, in a pattern that repeats down to the last row."""
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -43,6 +46,7 @@ class Placement:
     """Of the whole tensor."""
     cuts: tuple[Cut, ...] = ()
     """Each divides what the one before it left."""
+    fused: Fused | None = None
 
     def part_of(self, whole: Tensor) -> Tensor:
         for cut in self.cuts:
@@ -158,11 +162,11 @@ def transform_whole(
         mine = indices[rank :: len(ranks)]
         sent = [held[owner :: len(ranks)] for owner in ranks]
         expected = [[cuts[index].shape_of(shapes[index], peer) for index in mine] for peer in ranks]
-        pieces = zip(*_exchange(sent, expected, first, held[0]), strict=True)
+        pieces = zip(*exchange(sent, expected, first, held[0].dtype), strict=True)
         joined = [torch.cat(each, cuts[i].dim or 0).view(shapes[i]) for i, each in zip(mine, pieces, strict=True)]
         done = [cuts[i].split(result) for i, result in zip(mine, at_level(level - 1, mine, joined), strict=True)]
         back = [[each[peer] for each in done] for peer in ranks]
-        returned = _exchange(back, [[tuple(part.shape) for part in each] for each in sent], first, held[0])
+        returned = exchange(back, [[tuple(part.shape) for part in each] for each in sent], first, held[0].dtype)
         return [returned[position % len(ranks)][position // len(ranks)] for position in range(len(indices))]
 
     results = at_level(len(placements[0].cuts) - 1, list(range(len(parts))), parts)
@@ -176,9 +180,11 @@ def _shape_before(placement: Placement, level: int) -> Shape:
     return shape
 
 
-def _exchange(sent: list[list[Tensor]], expected: list[list[Shape]], cut: Cut, like: Tensor) -> list[list[Tensor]]:
+def exchange(
+    sent: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Shape]], cut: Cut, dtype: torch.dtype
+) -> list[list[Tensor]]:
     """Both lists, and the result, are by rank."""
-    nothing = like.new_empty(0, device=cut.device)
+    nothing = torch.empty(0, dtype=dtype, device=cut.device)
     outgoing = torch.cat([nothing, *(part.flatten().to(cut.device) for each in sent for part in each)])
     sizes = [[math.prod(shape) for shape in each] for each in expected]
     totals = list(map(sum, sizes))

@@ -16,6 +16,7 @@ from optim_factories.preflight.job import default_optim
 from optim_factories.runtime.assemble import built
 from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, launch, prepare
+from optim_factories.training.nemo_commands import check_nemos_commands
 
 
 def _run_options(executor: Optional[run.Executor] = None) -> None:
@@ -59,4 +60,5 @@ class TrainContext(RunContext):
 
 
 load_plugins()
+check_nemos_commands()
 run.cli.entrypoint(train, namespace="optim", run_ctx_cls=TrainContext)

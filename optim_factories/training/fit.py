@@ -15,7 +15,7 @@ from nemo.lightning.pytorch.optim import PytorchOptimizerModule
 
 from optim_factories.core.errors import Report
 from optim_factories.core.log import logger
-from optim_factories.core.resolve import wrong_path
+from optim_factories.core.megatron import NEEDS_MEGATRON
 from optim_factories.hosts.precision import ScaledFP16
 from optim_factories.preflight.job import Job, check_ranks
 from optim_factories.runtime.assemble import built
@@ -44,7 +44,7 @@ class _StepBar(TQDMProgressBar):
 def fit(job: Job, optim: object, folder: str) -> None:
     optim, report = built(optim), Report()
     if not isinstance(optim, PytorchOptimizerModule):
-        report.error("optim", type(optim).__name__, wrong_path("megatron"))
+        report.error("optim", type(optim).__name__, NEEDS_MEGATRON)
     under_torchrun = TorchElasticEnvironment.detect()
     ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun else 1
     per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun else 1

@@ -39,7 +39,7 @@ class LanguageModel(pl.LightningModule):
         super().__init__()
         texts = read_texts(job.data)
         torch.manual_seed(job.seed)
-        self.job = job
+        self.job, self.global_batch_size, self.seq_length = job, job.batch_size, job.seq_length
         self.network, self.tokenizer = _load(job)
         self.corpus = Corpus(tokenize(texts, self.tokenizer), job.seq_length, job.data)
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 from nemo.collections.llm.recipes.optim.adam import distributed_fused_adam_with_cosine_annealing as nemo_factory
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler
-from support.megatron import as_recipe, fit, needs_nemos_module
+from support.megatron import EXPERTS, LLAMA, as_recipe, fit, needs_nemos_module
+from support.megatron_shards import gap, of_ranks
 from support.programs import contents, python
 
 import optim_factories as of
@@ -16,6 +17,11 @@ SECOND_LAYER = "*.layers.1.mlp.*"
 
 def adam(lr=1e-2, **options):
     return of.distributed_fused_adam(lr=lr, **{"lr_scheduler": of.wsd(2, decay_steps=4, max_steps=8)} | options)
+
+
+def ours(name, **options):
+    schedule = of.wsd(2, decay_steps=4, max_steps=8)
+    return getattr(of, name)(**{"lr": 1e-2, "weight_decay": 0.1, "clip_grad": 1, "lr_scheduler": schedule} | options)
 
 
 def assert_same_run(run, other, start=0):
@@ -46,7 +52,8 @@ def test_our_schedule_on_nemos_module_keeps_its_own_length():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (of.adamw(), "cannot run under MegatronStrategy; use distributed_fused_adam_with_cosine_annealing"),
+        (of.cpu_adam(), "use adamw, or distributed_fused_adam with config.optimizer_cpu_offload=True"),
+        (of.external("torch.optim.RMSprop", 1e-3), "use one of"),
         (adam(precision="16-mixed"), "precision='fp16': the trainer's precision plugin is bf16"),
     ],
 )
@@ -83,8 +90,26 @@ def test_a_pattern_that_no_stage_matches_fails_on_every_rank():
         (adam(bias_lr_mult=2), {"ranks": 2}),
         (adam(param_rules=[of.param_rule(SECOND_LAYER, 0.5, 0)]), {"ranks": 2, "stages": 2}),
         (of.megatron_sgd(lr=0.1, lr_scheduler=of.linear(2, max_steps=8)), {"ranks": 2}),
+        (of.megatron_sgd(lr=0.1, param_rules=[of.param_rule(SECOND_LAYER, 0.5)]), {"ranks": 2, "stages": 2}),
+        (adam(precision="32", final_weight_decay=0.3), {"ranks": 2, "precision": "32"}),
+        (ours("lion"), {"ranks": 2, "precision": "32"}),
+        (ours("novograd"), {"ranks": 2, "precision": "16-mixed"}),
+        (ours("adafactor"), {"ranks": 4, "tensor": 2, "gpt": LLAMA}),
+        (ours("muon", layer_decay=0.9), {"ranks": 2, "stages": 2}),
+        (ours("lamb"), {"ranks": 2, "expert": 2, "gpt": EXPERTS}),
     ],
-    ids=["adam", "adam, two stages", "sgd"],
+    ids=[
+        "adam",
+        "adam stages",
+        "sgd",
+        "sgd stages",
+        "adam fp32",
+        "lion fp32",
+        "novograd fp16",
+        "adafactor tensor",
+        "muon stages",
+        "lamb experts",
+    ],
 )
 def test_interrupted_equals_uninterrupted(config, layout, tmp_path):
     fit(config, 4, save=tmp_path, **layout)
@@ -95,12 +120,34 @@ def test_interrupted_equals_uninterrupted(config, layout, tmp_path):
         assert not [line for line in resumed.log if "differs" in line]
 
 
+@pytest.mark.parametrize(("name", "saved_on", "resumed_on"), [("muon", 2, 1), ("adafactor", 1, 2)])
+def test_resuming_on_another_number_of_data_ranks(name, saved_on, resumed_on, tmp_path):
+    config, model = ours(name), {"gpt": LLAMA | {"num_layers": 3}, "precision": "32"}
+    whole = fit(config, 6, save=tmp_path, save_at=4, ranks=saved_on, **model)
+    resumed = fit(config, 6, resume=tmp_path, start=4, ranks=resumed_on, **model)
+    assert gap(of_ranks(resumed, "last"), of_ranks(whole, "last"), of_ranks(resumed, "first")) < 0.05
+
+
+def test_our_optimizers_checkpoint_yields_to_the_config_and_refuses_others(tmp_path):
+    fit(ours("lion", bias_lr_mult=2), 3, save=tmp_path)
+    run = fit(ours("lion", lr=1e-3, beta1=0.8, bias_lr_mult=3), 4, resume=tmp_path, start=3)
+    torch.testing.assert_close(run.groups, [[(1e-3, 0.0), (1e-3, 0.1), (3e-3, 0.0)]], rtol=1e-9, atol=0)
+    assert all(change in "".join(run.log) for change in ("lr 0.01 -> 0.001", "(0.9, 0.99) -> (0.8, 0.99)", "2 -> 3"))
+    assert "the state of lion" in fit(ours("adamw"), 4, resume=tmp_path, start=3).error
+    assert "another optimizer" in fit(adam(), 4, resume=tmp_path, start=3).error
+
+
+def test_no_clipping_gets_a_warning():
+    assert [line for line in fit(of.lion(), 1).log if "gradients are not clipped" in line]
+
+
 @pytest.mark.container
-def test_a_recipe_saves_and_resumes_by_itself(tmp_path):
-    config = adam(param_rules=[of.param_rule(SECOND_LAYER, 0.5)])
-    as_recipe(config, 4, tmp_path / "interrupted")
-    resumed = as_recipe(config, 8, tmp_path / "interrupted", start=4)
-    assert_same_run(resumed, as_recipe(config, 8, tmp_path / "whole"), start=4)
+@pytest.mark.parametrize("config", [adam(), ours("muon")], ids=["adam", "muon"])
+def test_a_recipe_saves_and_resumes_by_itself(config, tmp_path):
+    config.param_rules = [of.param_rule(SECOND_LAYER, 0.5)]
+    as_recipe(config, 4, tmp_path / "interrupted", ranks=2)
+    resumed = as_recipe(config, 8, tmp_path / "interrupted", start=4, ranks=2)
+    assert_same_run(resumed, as_recipe(config, 8, tmp_path / "whole", ranks=2), start=4)
     contexts = list(tmp_path.rglob("io.json"))
     assert contexts and not [path for path in contexts if "optim_factories" in path.read_text()]
 
@@ -127,18 +174,17 @@ def checkpoint(tmp_path_factory):
 
 @pytest.mark.container
 def test_a_changed_config_wins(checkpoint):
-    config = adam(3e-5, weight_decay=0.2, bias_lr_mult=2, lr_scheduler=of.cosine_annealing(warmup_steps=1, max_steps=3))
+    config = adam(3e-5, weight_decay=0.2, bias_lr_mult=3, lr_scheduler=of.cosine_annealing(warmup_steps=1, max_steps=3))
     run = fit(config, 4, resume=checkpoint, start=3)
-    torch.testing.assert_close(run.groups, [[(3e-6, 0.0), (3e-6, 0.2), (6e-6, 0.0)]], rtol=1e-9, atol=0)
-    (line,) = [line for line in run.log if "differs" in line]
-    assert "lr 0.0003 -> 3e-05; weight_decay 0.1 -> 0.2" in line
+    torch.testing.assert_close(run.groups, [[(3e-6, 0.0), (3e-6, 0.2), (9e-6, 0.0)]], rtol=1e-9, atol=0)
+    settings, multipliers = [line for line in run.log if "differs" in line]
+    assert "lr 0.0003 -> 3e-05; weight_decay 0.1 -> 0.2" in settings and "bias 2 -> 3" in multipliers
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (adam(bias_lr_mult=3), "rate multipliers [1.0, 2.0]"),
-        (adam(), "rate multipliers [1.0, 2.0]"),
+        (ours("adamw"), "another optimizer"),
         (adam(bias_lr_mult=2, no_decay="biases+norms+embeddings"), "parameter groups"),
         (of.megatron_sgd(bias_lr_mult=2), "another optimizer"),
     ],
@@ -149,23 +195,30 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_left_alone(checkpoint, co
     assert contents(checkpoint) == before
 
 
-def test_sgds_checkpoint_is_refused_by_adam_and_by_other_groups(tmp_path):
+def test_sgds_checkpoint_is_refused_by_adam(tmp_path):
     fit(of.megatron_sgd(), 1, save=tmp_path)
     assert "another optimizer" in fit(adam(), 2, resume=tmp_path, start=1).error
-    assert "rate multipliers" in fit(of.megatron_sgd(bias_lr_mult=2), 2, resume=tmp_path, start=1).error
 
 
-def test_the_context_loads_where_this_package_is_not_installed(checkpoint):
+def test_the_context_loads_where_this_package_is_not_installed(checkpoint, tmp_path):
+    fit(ours("muon"), 1, save=tmp_path)
     script = f"""
 import sys
 sys.modules["optim_factories"] = None
 from nemo.lightning import io
 optim = io.load_context({str(checkpoint / "context")!r}, subpath="model").optim
 io.load_context({str(checkpoint / "context")!r})
+io.load_context({str(tmp_path / "context")!r})
+from megatron.core import dist_checkpointing
+dist_checkpointing.load_common_state_dict({str(tmp_path / "weights")!r})
 print("loaded", type(optim).__name__, optim.config.lr, type(optim.lr_scheduler).__name__, optim.lr_scheduler.max_steps)
 """
     assert "loaded MegatronOptimizerModule 0.0003 CosineAnnealingScheduler 3" in python(script).stdout
-    assert not [path for path in (checkpoint / "context").iterdir() if b"optim_factories" in path.read_bytes()]
+    assert not [
+        path
+        for path in [*(checkpoint / "context").iterdir(), *contents(tmp_path)]
+        if b"optim_factories" in path.read_bytes()
+    ]
 
 
 def test_a_resume_under_nemos_scheduler_goes_on_at_its_rate(tmp_path):

@@ -53,12 +53,44 @@ def test_a_loss_scale_that_the_plugin_would_overwrite(recipe):
     assert of.validate(recipe) == []
 
 
-def test_an_optimizer_that_does_not_fit_the_strategy(recipe):
-    recipe.optim = of.lion()
-    with pytest.raises(of.OptimConfigError, match="cannot run under MegatronStrategy.*distributed_fused_adam"):
+@pytest.mark.parametrize(
+    ("optim", "change", "message"),
+    [
+        (of.cpu_adam(), {}, "use adamw, or distributed_fused_adam with config.optimizer_cpu_offload"),
+        (of.external("torch.optim.RMSprop", 1e-3), {}, "use one of .*muon"),
+        (of.lamb(backend="apex"), {}, "use backend='torch'"),
+        (of.lion(), {"fsdp": "megatron"}, "not under FSDP"),
+        (of.lion(), {"tensor_model_parallel_size": 3}, "number of GPUs=8: the parallel sizes need a multiple of 6"),
+    ],
+)
+def test_what_cannot_work_under_megatron(recipe, optim, change, message):
+    recipe.optim = optim
+    for name, value in change.items():
+        setattr(recipe.trainer.strategy, name, value)
+    with pytest.raises(of.OptimConfigError, match=message):
         of.validate(recipe)
+
+
+def test_megatrons_own_optimizers_need_its_strategy(recipe):
     recipe.optim, recipe.trainer.strategy = of.megatron_sgd(), "ddp"
     with pytest.raises(of.OptimConfigError, match="only under MegatronStrategy"):
+        of.validate(recipe)
+
+
+def test_no_clipping_is_a_warning(recipe):
+    recipe.optim = of.muon(lr_scheduler=of.wsd(2000))
+    assert ["not clipped" in warning for warning in of.validate(recipe)] == [True]
+    recipe.optim.clip_grad = 1
+    assert of.validate(recipe) == []
+
+
+def test_lengths_in_tokens_use_the_recipes_batch(recipe):
+    recipe.optim.lr_scheduler = of.wsd(warmup_tokens=100 * 512 * 8192)
+    assert of.explain(recipe).schedule["warmup_steps"] == 100
+    recipe.optim.lr_scheduler.tokens_per_step = 256 * 8192
+    assert "the run has 4,194,304 tokens per update" in of.validate(recipe)[0]
+    recipe.data.rampup_batch_size = [64, 64, 1000]
+    with pytest.raises(of.OptimConfigError, match="warmup_tokens.*ramps up"):
         of.validate(recipe)
 
 
@@ -67,19 +99,6 @@ def test_a_selected_schedule_that_drops_the_warmup(recipe):
     assert "has no warm-up" in of.validate(recipe)[0]
     recipe.optim.lr_scheduler.warmup_steps = 0
     assert of.validate(recipe) == []
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"bias_lr_mult": 2, "param_rules": [of.param_rule("a", lr_mult=3)]},
-        {"param_rules": [of.param_rule("a", weight_decay=0.05)]},
-        {"bias_weight_decay": 0.05},
-    ],
-)
-def test_more_than_megatron_can_group_is_refused(options):
-    with pytest.raises(of.OptimConfigError, match="Megatron"):
-        of.distributed_fused_adam(**options)
 
 
 def test_the_plugin_stops_a_submission(recipe):

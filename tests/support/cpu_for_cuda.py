@@ -1,6 +1,7 @@
 """Sends Megatron's CUDA calls to the CPU. Its logic is real; its fused kernels and NCCL are not exercised."""
 
 import contextlib
+from unittest import mock
 
 import torch
 
@@ -34,6 +35,7 @@ def redirect_cuda():
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.get_device_capability = lambda *args: (9, 0)
     nemo_checkpoints._fix_tensors_device = lambda checkpoint: checkpoint
-    torch.cuda.synchronize = torch.cuda.Stream = lambda *args, **kwargs: None
+    torch.cuda.synchronize = torch.Tensor.record_stream = lambda *args, **kwargs: None
+    torch.cuda.Stream = torch.cuda.current_stream = mock.MagicMock()
     torch.cuda.stream = CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
     torch.cuda.get_rng_state, torch.cuda.set_rng_state = torch.get_rng_state, lambda state: None

@@ -2,14 +2,15 @@
 
 import inspect
 import logging
-import os
 import types
 
 import fiddle as fdl
 import lightning.pytorch as pl
+import nemo_run
 import pytest
 import torch
 from megatron.core import optimizer as megatron_optimizer
+from megatron.core.transformer.moe import moe_utils
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
@@ -21,6 +22,7 @@ import optim_factories as of
 from support.cpu_for_cuda import redirect_cuda
 from support.cuda_libraries import load_transformer_engine
 from support.lightning import QUIET
+from support.megatron_shards import Pieces
 from support.ranks import on_ranks
 
 nl.io.track_io(NullTokenizer)
@@ -71,16 +73,29 @@ class Recorder(pl.Callback):
         shards = {id(p) for group in optimizer.param_groups if not group["weight_decay"] for p in group["params"]}
         self.result.undecayed = {n for n, p in module.named_parameters() if id(getattr(p, "main_param", p)) in shards}
         self.result.groups.append(sorted((group["lr"], group["weight_decay"]) for group in optimizer.param_groups))
+        self.result.pieces.before_step(module, optimizer.mcore_optimizer)
+
+    def on_train_end(self, trainer, module):
+        self.result.pieces.at_end(module, trainer.optimizers[0].mcore_optimizer)
 
 
-def _gpt():
-    sizes = {"hidden_size": 16, "ffn_hidden_size": 32, "num_attention_heads": 2, "seq_length": LENGTH}
-    plain = dict.fromkeys((*_UNFUSED, "bias_activation_fusion"), False) | {
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
-    }
-    config = llm.GPTConfig(num_layers=2, use_cpu_initialization=True, **sizes, **plain)
-    return llm.GPTModel(config, tokenizer=NullTokenizer(63))
+LLAMA = {
+    "num_attention_heads": 4,
+    "num_query_groups": 2,
+    "gated_linear_unit": True,
+    "activation_func": torch.nn.functional.silu,
+    "add_bias_linear": False,
+    "share_embeddings_and_output_weights": False,
+}
+EXPERTS = LLAMA | {"num_moe_experts": 4, "moe_token_dispatcher_type": "alltoall", "moe_ffn_hidden_size": 24}
+
+
+def gpt_model(**changes):
+    sizes = {"num_layers": 2, "hidden_size": 16, "ffn_hidden_size": 32, "num_attention_heads": 2, "seq_length": LENGTH}
+    plain = dict.fromkeys((*_UNFUSED, "bias_activation_fusion"), False)
+    plain |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "use_cpu_initialization": True}
+    config = nemo_run.Config(llm.GPTConfig, **sizes | plain | changes)
+    return nemo_run.Config(llm.GPTModel, config, tokenizer=nemo_run.Config(NullTokenizer, 63))
 
 
 def _use_transformer_engine():
@@ -92,33 +107,38 @@ def _use_transformer_engine():
     vars(megatron_optimizer.distrib_optimizer).update(Adam=FusedAdam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True)
 
 
-def _trainer(steps, stages, **options):
-    pipeline = {"pipeline_model_parallel_size": stages, "pipeline_dtype": torch.bfloat16} if stages > 1 else {}
-    return nl.Trainer(
-        accelerator="cpu",
-        devices=int(os.environ["WORLD_SIZE"]),
+def trainer_config(steps, ranks, stages=1, tensor=1, expert=1, precision="bf16-mixed", strategy=None, **options):
+    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16, "32": torch.float32}[precision]
+    sizes = {"tensor_model_parallel_size": tensor, "expert_model_parallel_size": expert}
+    sizes |= {"pipeline_model_parallel_size": stages, "pipeline_dtype": dtype} if stages > 1 else {}
+    return nemo_run.Config(
+        nl.Trainer,
+        devices=ranks,
         max_steps=steps,
         limit_val_batches=0,
         use_distributed_sampler=False,
-        plugins=nl.MegatronMixedPrecision("bf16-mixed"),
-        strategy=nl.MegatronStrategy(ckpt_async_save=False, process_group_backend="gloo", **pipeline),
-        **QUIET | options,
+        plugins=nemo_run.Config(nl.MegatronMixedPrecision, precision, fp16_initial_loss_scale=1024),
+        strategy=nemo_run.Config(
+            nl.MegatronStrategy, ckpt_async_save=False, process_group_backend="gloo", **sizes | (strategy or {})
+        ),
+        **{"accelerator": "cpu"} | QUIET | options,
     )
 
 
-def _recorded(run, save=None):
+def _recorded(run, save=None, gpt=None):
     """Calls run(model, recorder), and returns what happened."""
     redirect_cuda()
     _use_transformer_engine()
     nl.nemo_logger.lcp = types.SimpleNamespace(LocalCheckpointCallback=())  # from a package that needs CUDA
     llm.peft.utils.HAVE_TE = False
+    moe_utils.te_general_gemm = None  # left undefined without Transformer Engine
     llm.peft.lora.te = types.SimpleNamespace(Linear=None)  # LoRA compares each layer's class with it
-    result = types.SimpleNamespace(losses=[], logged_rates=[], groups=[], log=[], error=None)
+    result = types.SimpleNamespace(losses=[], logged_rates=[], groups=[], log=[], error=None, pieces=Pieces())
     handler = logging.Handler()
     handler.emit = lambda record: result.log.append(record.getMessage())
     logging.getLogger("optim_factories").addHandler(handler)
     torch.manual_seed(0)
-    model = _gpt()
+    model = fdl.build(gpt_model(**gpt or {}))
     try:
         run(model, Recorder(result, save))
     except of.OptimConfigError as error:
@@ -127,22 +147,25 @@ def _recorded(run, save=None):
     return result
 
 
-def fit(config, steps=6, *, save=None, save_at=None, resume=None, start=0, ranks=1, stages=1):
+def fit(config, steps=6, *, save=None, save_at=None, resume=None, start=0, ranks=1, gpt=None, patch=None, **layout):
     def run(model, recorder):
-        trainer, recorder.save_at = _trainer(steps, stages), save_at
+        if patch:
+            patch()
+        trainer, recorder.save_at = fdl.build(trainer_config(steps, ranks, **layout)), save_at
         trainer.callbacks.append(recorder)
         fdl.build(config).connect(model)
         trainer.fit(model, Data(start), ckpt_path=resume)
 
-    results = on_ranks(lambda _: _recorded(run, save), ranks, join_group=False)
+    results = on_ranks(lambda _: _recorded(run, save, gpt), ranks, join_group=False)
     return results if ranks > 1 else results[0]
 
 
-def as_recipe(config, steps, folder, *, start=0, peft=None, base=None):
+def as_recipe(config, steps, folder, *, start=0, peft=None, base=None, ranks=1):
     """Through `llm.train`, with NeMo's own checkpointing, resuming and overlap callback."""
 
     def run(model, recorder):
-        trainer = _trainer(steps, 1, callbacks=[MegatronCommOverlapCallback(tp_comm_overlap=False)])
+        overlap = nemo_run.Config(MegatronCommOverlapCallback, tp_comm_overlap=False)
+        trainer = fdl.build(trainer_config(steps, ranks, callbacks=[overlap]))
         trainer.callbacks.append(recorder)
         saving = nl.ModelCheckpoint(
             save_last=True, every_n_train_steps=4, save_optim_on_train_end=True, always_save_context=True
@@ -152,4 +175,4 @@ def as_recipe(config, steps, folder, *, start=0, peft=None, base=None):
         resume = nl.AutoResume(restore_config=restore, resume_if_exists=True, resume_ignore_no_checkpoint=True)
         llm.train(model, Data(start), trainer, log, resume, fdl.build(config), model_transform=peft and fdl.build(peft))
 
-    return on_ranks(lambda _: _recorded(run), 1, join_group=False)[0]
+    return on_ranks(lambda _: _recorded(run), ranks, join_group=False)[0]

@@ -115,3 +115,15 @@ def test_installed_outside_the_checkout(source, expected, tmp_path):
     assert "lion" in command(programs / "optim-factories", "list", cwd=elsewhere).stdout
     command(programs / "nemo", *JOB, "out_dir=out", cwd=elsewhere)
     assert metrics(elsewhere / "out", "train_loss") == expected
+
+
+@pytest.mark.container
+def test_nemo_llm_checks_a_dry_run_against_the_models_names():
+    arguments = ("optim=muon(lr=1e-3,clip_grad=1)", "optim.param_rules=[{'pattern': '*.q_proj.*'}]", "--dryrun")
+    assert "'*.q_proj.*': it matches no parameter" in command(*LLAMA, *arguments, succeeds=False).output
+
+
+@pytest.mark.slow
+def test_nemo_llm_takes_rules_for_a_stock_optimizer():
+    output = "".join(command(*LLAMA, "optim.param_rules=[{'pattern': '*.linear_qkv.*'}]", "--dryrun").output.split())
+    assert all(part in output for part in ("megatron_optimizer_module", "lr=0.0003", "linear_qkv", "warmup_steps=2000"))

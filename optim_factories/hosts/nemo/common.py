@@ -18,7 +18,7 @@ _POSITION = ("optimizer", "last_epoch", "_step_count", "_last_lr")
 def checked_settings(module: object) -> Settings:
     """Raises the problems that need no trainer or model. Warnings wait until the optimizer is set up."""
     report = Report()
-    settings = resolve(module, report)
+    settings = resolve(module, report, "not yet known")
     if not report.problems and settings.schedule.shape:
         check_floor(settings.schedule.shape, settings.optimizer.lr, report)
     report.raise_problems()

@@ -1,4 +1,4 @@
-"""How many times a trainer will advance a schedule."""
+"""How many times a trainer will advance a schedule, and over how many tokens each time."""
 
 import math
 from typing import Any
@@ -6,12 +6,20 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
+from optim_factories.core.settings import StepSize, step_size_in
+
 
 def trainer_of(model: object) -> Any:
     try:
         return getattr(model, "trainer", None)
     except RuntimeError:  # a LightningModule that is not attached
         return None
+
+
+def step_size_of(trainer: Trainer) -> StepSize:
+    sampler = getattr(getattr(trainer, "strategy", None), "data_sampler", None)
+    sources = (sampler, getattr(trainer, "datamodule", None), getattr(trainer, "lightning_module", None))
+    return next(filter(None, map(step_size_in, sources)), None)
 
 
 def count_ticks(trainer: Trainer, interval: str, frequency: int, may_load_data: bool) -> int | None:

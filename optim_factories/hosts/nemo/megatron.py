@@ -1,40 +1,59 @@
-"""The Megatron path, as NeMo's MegatronOptimizerModule."""
+"""Any config under MegatronStrategy, as NeMo's MegatronOptimizerModule."""
 
+import functools
 from typing import Any
 
 import fiddle as fdl
 from fiddle.experimental.dataclasses import convert_dataclasses_to_configs
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.utils import get_model_config
 from nemo.lightning.megatron_parallel import MegatronParallel
 from nemo.lightning.pytorch.optim import MegatronOptimizerModule
 
 from optim_factories.compat.megatron_core import setup_optimizer
 from optim_factories.core.checks import check_fields
 from optim_factories.core.errors import Report, refusal
-from optim_factories.core.megatron import CHECKS, LOSS_SCALE_DEFAULTS, check_against_plugin, precision_of
-from optim_factories.core.resolve import resolve, wrong_path
+from optim_factories.core.megatron import (
+    CHECKS,
+    LOSS_SCALE_DEFAULTS,
+    NEEDS_MEGATRON,
+    check_against_plugin,
+    check_runs_under_megatron,
+    precision_of,
+    warn_of_no_clipping,
+)
+from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
+from optim_factories.hosts.mcore.groups import group_for_megatron
+from optim_factories.hosts.mcore.optimizer import create_optimizer
 from optim_factories.hosts.nemo.common import RateKeeper, checked_settings
-from optim_factories.hosts.nemo.length import trainer_of
-from optim_factories.hosts.nemo.megatron_groups import group_for_megatron
-from optim_factories.hosts.nemo.megatron_resume import ResumeGuard
-from optim_factories.runtime.checkpoint import FORMAT_VERSION
+from optim_factories.hosts.nemo.length import step_size_of, trainer_of
+from optim_factories.hosts.nemo.megatron_resume import RunRecord
+from optim_factories.hosts.nemo.schedule import flat_schedule
 
 
 class MegatronModule(RateKeeper, MegatronOptimizerModule):
     """Its attributes are the config's root arguments, read when the strategy asks for the optimizer."""
 
     __wrapped_init__ = True  # NeMo would record this class in checkpoints; `_record` writes NeMo's instead
+    config: OptimizerConfig
+    lr_scheduler: Any
 
     def __init__(self, **arguments: object) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
         self.__dict__.update(arguments)
-        self._guard: ResumeGuard | None = None
+        self._run: RunRecord | None = None
         self._record()
+
+    @property
+    def _source(self) -> object:
+        """What holds the config's root arguments."""
+        return self
 
     def _record(self) -> None:
         """Check the config, and note it as it is before the precision plugin overwrites it."""
-        settings = checked_settings(self)
+        settings = checked_settings(self._source)
         for name, value in check_fields(vars(self.config), "", Report(), CHECKS).items():
             if isinstance(getattr(self.config, name), str) and not isinstance(value, str):  # "1e-4" from YAML
                 setattr(self.config, name, value)
@@ -56,27 +75,53 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
 
     def optimizers(self, model: LightningModule) -> list[object]:
         trainer, report = trainer_of(model), Report()
-        settings = resolve(self, report)
+        settings = resolve(self._source, report, step_size_of(trainer))
         if not isinstance(model, MegatronParallel):
-            raise refusal("optim", settings.optimizer.name, wrong_path("megatron"))
-        if dtypes := getattr(getattr(trainer, "precision_plugin", None), "dtype_config", None):
-            plugin = {key: getattr(dtypes, key) for key in LOSS_SCALE_DEFAULTS}
-            check_against_plugin(self._asked, plugin | {"precision": precision_of(vars(dtypes))}, report)
+            raise refusal("optim", settings.optimizer.name, NEEDS_MEGATRON)
+        if settings.path == "megatron":
+            self._check_precision(trainer, report)
+        else:
+            check_runs_under_megatron(settings.optimizer, report)
+            warn_of_no_clipping(settings.norm_limit, report)
+            vars(self.config).update(_shared_fields(settings))
+        if self.lr_scheduler is None and settings.groups.ramps_decay:
+            self.lr_scheduler = flat_schedule()
         if self.lr_scheduler is None:
             warn_of_unset_warmup(settings.schedule, report)
         report.raise_problems()
         groups = group_for_megatron([chunk.module for chunk in model], settings, report)
         report.conclude()
 
-        optimizer = setup_optimizer(model, self.config, groups.skips_decay, groups.is_scaled, groups.lr_mult)
-        self._guard = ResumeGuard(optimizer, trainer, settings, groups.by_name)
+        optimizer = setup_optimizer(model, self.config, functools.partial(create_optimizer, groups=groups))
+        groups.write_values(optimizer.param_groups)
+        if self.config.fp16 or self.config.loss_scale:
+            # Megatron divides the gradients by the loss scale, and NeMo never multiplies the loss by it.
+            for chunk in model:
+                get_model_config(chunk).grad_scale_func = optimizer.mcore_optimizer.scale_loss
+        self._run = RunRecord(optimizer, trainer, groups)
         return [optimizer]
 
-    def state_dict(self) -> dict[str, Any]:
-        if self._guard is None:
-            return {}
-        return {"format_version": FORMAT_VERSION, "groups": self._guard.groups, "settings": self._guard.unsaved}
+    def _check_precision(self, trainer: Trainer, report: Report) -> None:
+        if dtypes := getattr(getattr(trainer, "precision_plugin", None), "dtype_config", None):
+            plugin = {key: getattr(dtypes, key) for key in LOSS_SCALE_DEFAULTS}
+            check_against_plugin(self._asked, plugin | {"precision": precision_of(vars(dtypes))}, report)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._guard is not None:
-            self._guard.saved = state_dict
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._run is None else self._run.state_dict()
+
+
+class CarrierModule(MegatronModule):
+    """Carries a PyTorch-path module. The strategy sets precision and sharding only through an OptimizerConfig."""
+
+    def __init__(self, carried: Any) -> None:
+        config = OptimizerConfig(**_shared_fields(checked_settings(carried)), use_distributed_optimizer=True)
+        super().__init__(config=config, lr_scheduler=carried.lr_scheduler, _carried=carried)
+
+    @property
+    def _source(self) -> object:
+        return self._carried
+
+
+def _shared_fields(settings: Settings) -> dict[str, float]:
+    optimizer = settings.optimizer
+    return {"lr": optimizer.lr, "weight_decay": optimizer.weight_decay, "clip_grad": settings.norm_limit or 0.0}

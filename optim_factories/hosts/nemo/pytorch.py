@@ -5,15 +5,14 @@ import functools
 from lightning.pytorch import LightningModule, Trainer
 from nemo.lightning import MegatronStrategy
 from nemo.lightning.megatron_parallel import MegatronParallel
-from nemo.lightning.pytorch.optim import PytorchOptimizerModule
+from nemo.lightning.pytorch.optim import MegatronOptimizerModule, PytorchOptimizerModule
 from torch.optim import Optimizer
 
 from optim_factories.core.errors import Report, refusal
-from optim_factories.core.resolve import resolve, wrong_path
-from optim_factories.core.schedule import SCHEDULES
+from optim_factories.core.resolve import resolve
 from optim_factories.hosts.nemo.common import RateKeeper, checked_settings
-from optim_factories.hosts.nemo.length import trainer_of
-from optim_factories.hosts.nemo.schedule import ScheduleModule
+from optim_factories.hosts.nemo.length import step_size_of, trainer_of
+from optim_factories.hosts.nemo.schedule import flat_schedule
 from optim_factories.runtime.assemble import assemble_optimizer
 from optim_factories.runtime.create import require_backend
 from optim_factories.runtime.group_settings import peak_of, set_rate
@@ -23,6 +22,7 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
     """Its attributes are the config's root arguments, read when the trainer asks for the optimizer."""
 
     __wrapped_init__ = True  # as in NeMo, this path is not part of a model's recorded context
+    _carrier: MegatronOptimizerModule | None = None
 
     def __init__(self, **arguments: object) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
@@ -30,16 +30,27 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
         require_backend(checked_settings(self).optimizer)
 
     def connect(self, model: LightningModule) -> None:
-        model.configure_optimizers = functools.partial(self.optimizers, model)  # type: ignore[method-assign, assignment]
+        """The strategy is not known yet, so a model that could train under Megatron is prepared for both."""
+        if isinstance(getattr(model, "optim", None), MegatronOptimizerModule) or _has_megatron_config(model):
+            from optim_factories.hosts.nemo.megatron import CarrierModule
+
+            self._carrier = CarrierModule(self)
+            self._carrier.connect(model)
+        vars(model)["configure_optimizers"] = lambda megatron_parallel=None: self(model, megatron_parallel)
 
     def __call__(self, model: LightningModule, megatron_parallel: MegatronParallel = None) -> object:
+        if megatron_parallel is not None and self._carrier is not None:
+            return self._carrier(model, megatron_parallel)
         return self.optimizers(model if megatron_parallel is None else megatron_parallel)
 
     def optimizers(self, model: LightningModule) -> list[object]:
         trainer, report = trainer_of(model), Report()
-        settings = resolve(self, report)
+        settings = resolve(self, report, step_size_of(trainer))
         if isinstance(model, MegatronParallel) or isinstance(getattr(trainer, "strategy", None), MegatronStrategy):
-            raise refusal("optim", settings.optimizer.name, wrong_path("pytorch"))
+            remedy = (
+                "under MegatronStrategy it needs a model with a Megatron `config`; call optim.connect(model) on that"
+            )
+            raise refusal("optim", settings.optimizer.name, remedy)
         optimizer = assemble_optimizer(model, settings, report)
         self._optimizers = [optimizer]
         if trainer is not None and self not in trainer.callbacks:
@@ -51,10 +62,14 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
             if trainer is not None:
                 optimizer.register_load_state_dict_post_hook(functools.partial(_leave_saved_schedule, trainer))
             return [optimizer]
-        schedule = self.lr_scheduler or ScheduleModule(SCHEDULES[settings.schedule.name], {"max_steps": None})
+        schedule = self.lr_scheduler or flat_schedule()
         configured = schedule.scheduler(model, optimizer)
         self._remember_scheduler(configured)
         return [configured]
+
+
+def _has_megatron_config(model: LightningModule) -> bool:
+    return hasattr(getattr(model, "config", None), "tensor_model_parallel_size")
 
 
 def _leave_saved_schedule(trainer: Trainer, optimizer: Optimizer) -> None:

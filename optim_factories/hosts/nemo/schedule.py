@@ -14,7 +14,7 @@ from optim_factories.core.errors import Report
 from optim_factories.core.log import logger
 from optim_factories.core.schedule import SCHEDULES, Schedule
 from optim_factories.core.settings import ScheduleSettings, resolve_schedule, warn_of_unset_warmup
-from optim_factories.hosts.nemo.length import count_ticks, trainer_of
+from optim_factories.hosts.nemo.length import count_ticks, step_size_of, trainer_of
 from optim_factories.runtime.scheduler import ScheduledLR
 
 
@@ -31,9 +31,9 @@ class ScheduleModule(LRSchedulerModule):
         self._built: ScheduledLR | None = None
         self.__dict__.update({key: value for key, value in options.items() if key != "max_steps"})
         report = Report()
-        settings = resolve_schedule(self, report)
+        settings = resolve_schedule(self, report, "not yet known")
         report.raise_problems()
-        self._record(settings, settings.options)
+        self._record(settings, settings.options if settings.shape else {})
 
     @property
     def max_steps(self) -> int | None:
@@ -59,7 +59,7 @@ class ScheduleModule(LRSchedulerModule):
     def scheduler(self, model: LightningModule, optimizer: Optimizer) -> dict[str, Any]:
         trainer, report = trainer_of(model), Report()
         self._drop_assignments_by_strategy(trainer, report)
-        settings = resolve_schedule(self, report)
+        settings = resolve_schedule(self, report, step_size_of(trainer))
         report.raise_problems()
         if hasattr(optimizer, "mcore_optimizer"):
             warn_of_unset_warmup(settings, report)
@@ -115,6 +115,11 @@ class ScheduleModule(LRSchedulerModule):
                 monitor=self.monitor,
                 **known,
             )
+
+
+def flat_schedule() -> ScheduleModule:
+    """For a config without a schedule, whose decay ramp needs a scheduler all the same."""
+    return ScheduleModule(SCHEDULES["flat"], {"max_steps": None})
 
 
 def _peak_of(optimizer: Optimizer, settings: ScheduleSettings) -> float:

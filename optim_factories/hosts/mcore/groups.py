@@ -1,0 +1,110 @@
+"""Parameter groups in Megatron's form. Every rank has all of them, even those that it holds nothing of."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from optim_factories.core.errors import Report
+from optim_factories.core.resolve import Settings
+from optim_factories.groups.megatron import check_numbers, list_globally, unnumbered_layers
+from optim_factories.groups.parameters import Entry
+from optim_factories.groups.roles import Role, Survey, assign_roles
+from optim_factories.runtime.batch import Group
+
+
+@dataclass(frozen=True)
+class MegatronGroups:
+    settings: Settings
+    members: list[tuple[Entry, Role]]
+    """This rank's trainable parameters."""
+    kinds: list[tuple[Role, bool]]
+    """The groups of all ranks. Experts that are spread over ranks have groups of their own."""
+    by_name: dict[str, list]
+    """[decayed, rate multiplier] of every rank's trainable parameters."""
+    own_decay: frozenset[str]
+    """The names whose decay the config gives as a number."""
+
+    def param_groups(self, chunks: list[nn.Module], *_: object, **__: object) -> list[Group]:
+        """Takes the place of Megatron's `_get_param_groups`, which knows one multiplier and one decay."""
+        held = {id(param) for chunk in chunks for param in chunk.parameters()}
+        params: dict[tuple[Role, bool], list[Tensor]] = {kind: [] for kind in self.kinds}
+        for entry, role in self.members:
+            if id(entry.param) in held:
+                params[role, _is_spread(entry)].append(entry.param)
+        return [{"params": own} | self._identifiers(*kind) for kind, own in params.items()]
+
+    def _identifiers(self, role: Role, is_spread: bool) -> Group:
+        decay_mult, lr_mult = _multipliers(role, self.settings)
+        return {
+            "label": role.as_group(self.settings)["label"],
+            "wd_mult": decay_mult,
+            "lr_mult": lr_mult,
+            "is_expert_parallel": is_spread,
+            "is_decoupled_lr": False,
+            "default_config": lr_mult == 1,  # whose rate Bridge logs
+        }
+
+    def values_of(self, group: Group) -> Group:
+        """The peak rate, the decay and its ramp of one of Megatron's groups."""
+        every = (role.as_group(self.settings) for role, _ in self.kinds)
+        values = next(each for each in every if each["label"] == group["label"])
+        return {key: value for key, value in values.items() if key != "lr_mult"} | {"peak_lr": values["lr"]}
+
+    def write_values(self, groups: list[Group]) -> None:
+        for group in groups:
+            group.update(self.values_of(group))
+
+
+def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Report) -> MegatronGroups:
+    """A collective: every rank sees every stage's names, so all of them report the same problems."""
+    groups = settings.groups
+    members = assign_roles([(chunk, list_globally(chunk)) for chunk in chunks], settings, report, _whole_survey)
+    ranks = _gather([(entry.name, role, _is_spread(entry)) for entry, role in members])
+    everyone = sorted(member for rank in ranks for member in rank)
+    in_stages = parallel_state.get_pipeline_model_parallel_world_size() > 1
+    unnumbered = _gather([path for chunk in chunks for path in unnumbered_layers(chunk)]) if in_stages else []
+    splits_experts = parallel_state.get_expert_model_parallel_world_size() > 1
+    check_numbers(groups, [path for rank in unnumbered for path in rank], splits_experts, report)
+
+    # Megatron's own optimizers tell groups apart by their multipliers alone, so equals have to be one group.
+    first: dict[object, Role] = {}
+    merged = {
+        role: first.setdefault(_multipliers(role, settings) if settings.path == "megatron" else role, role)
+        for role in sorted({role for _, role, _ in everyone})
+    }
+    return MegatronGroups(
+        settings,
+        [(entry, merged[role]) for entry, role in members],
+        sorted({(merged[role], is_spread) for _, role, is_spread in everyone}),
+        {name: [role.own_decay(groups) != 0, role.lr_mult(groups)] for name, role, _ in everyone},
+        frozenset(name for name, role, _ in everyone if role._replace(exempt=False).own_decay(groups) is not None),
+    )
+
+
+def _multipliers(role: Role, settings: Settings) -> tuple[float, float]:
+    own = role.own_decay(settings.groups)
+    return 1.0 if own is None else own / (settings.optimizer.weight_decay or 1.0), role.lr_mult(settings.groups)
+
+
+def _is_spread(entry: Entry) -> bool:
+    return not getattr(entry.param, "allreduce", True)
+
+
+def _whole_survey(mine: Survey) -> Survey:
+    return Survey(
+        *(list(dict.fromkeys(item for each in lists for item in each)) for lists in zip(*_gather(mine), strict=True))
+    )
+
+
+def _speaks_for_its_replicas() -> bool:
+    """Data- and tensor-parallel ranks have the same names, so one of each keeps the exchange small."""
+    return parallel_state.get_data_parallel_rank() == 0 and parallel_state.get_tensor_model_parallel_rank() == 0
+
+
+def _gather(mine: Any) -> list[Any]:
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, mine if _speaks_for_its_replicas() else None)
+    return [rank for rank in ranks if rank is not None]

@@ -1,0 +1,117 @@
+"""Has Megatron build its optimizer with our groups, and then puts our update inside."""
+
+from typing import Any
+from unittest import mock
+
+from megatron.core import optimizer as mcore
+from megatron.core.utils import get_model_config
+from torch import nn
+
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.log import log_resume_changes
+from optim_factories.core.megatron import SHARDED_BY_FSDP
+from optim_factories.hosts.mcore.groups import MegatronGroups
+from optim_factories.hosts.mcore.layout import descriptions_in
+from optim_factories.hosts.mcore.resume import OURS, ResumeGuard, carry_rates, other_optimizer
+from optim_factories.hosts.mcore.sharded_state import describe_state, load_state
+from optim_factories.hosts.mcore.shards import ShardOptimizer
+from optim_factories.runtime.checkpoint import (
+    FORMAT_VERSION,
+    START_AFRESH,
+    check_same_optimizer,
+    check_version,
+    identity_of,
+)
+
+_get_megatron_optimizer = mcore.get_megatron_optimizer
+_ONLY_MEGATRONS_ADAM = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
+
+
+def create_optimizer(config: Any, chunks: list[nn.Module], groups: MegatronGroups, **options: object) -> Any:
+    """A ChainedOptimizer, whose `check_fits` judges a checkpoint. Call `groups.write_values` on its groups next."""
+    runs_ours = groups.settings.path != "megatron"
+    if runs_ours:
+        _check_setup(config, chunks, groups.settings.optimizer.name)
+    with mock.patch.object(mcore, "_get_param_groups", groups.param_groups):
+        optimizer = _get_megatron_optimizer(config, chunks, **options)
+    if runs_ours:
+        return Chain(optimizer.chained_optimizers, chunks, groups)
+    ResumeGuard(optimizer, groups)
+    return optimizer
+
+
+def _check_setup(config: Any, chunks: list[nn.Module], name: str) -> None:
+    report = Report()
+    ddp = getattr(chunks[0], "ddp_config", None)
+    if getattr(ddp, "use_megatron_fsdp", False) or not getattr(ddp, "use_distributed_optimizer", False):
+        report.error("optim", name, SHARDED_BY_FSDP)
+    for option in _ONLY_MEGATRONS_ADAM:
+        if getattr(config, option):
+            report.error(option, True, "only Megatron's Adam has it; turn it off, or use distributed_fused_adam")
+    report.raise_problems()
+
+
+class Chain(mcore.ChainedOptimizer):
+    """Dense parameters and spread experts have an optimizer each. They share one checkpoint, whatever their number."""
+
+    def __init__(self, parts: list[Any], chunks: list[Any], groups: MegatronGroups) -> None:
+        super().__init__(parts)
+        update, self._settings = groups.settings.optimizer.update, groups.settings
+        assert update is not None
+        self._update, self._model_config = update, get_model_config(chunks[0])
+        descriptions = {} if update.elementwise else descriptions_in([chunk.sharded_state_dict() for chunk in chunks])
+        self._parts = [part for part in parts if not part.is_stub_optimizer]
+        for part in self._parts:
+            part.optimizer = ShardOptimizer(part, groups, descriptions)
+
+    def _layout(self) -> dict[str, object]:
+        """What decides which tensors the state has."""
+        update, sizes = self._update, ("tensor_model_parallel_size", "expert_tensor_parallel_size")
+        option, patterns = update.not_matrices()
+        layout: dict[str, object] = {"optimizer state": list(update.state_for((2, 2)))}
+        if option:
+            layout[f"optimizer_fn.{option}"] = patterns and sorted(patterns)
+        if any(update.statistics_for((2, 2)).values()):  # the order of a gated matrix's rows follows the tensor ranks
+            layout |= {name: getattr(self._model_config, name) for name in sizes}
+        return layout
+
+    def _configured(self) -> dict[str, object]:
+        return self._update.as_group() | {"clip_grad": self._settings.clip_grad}
+
+    def state_dict(self) -> dict[str, Any]:
+        """In plain types, so that the checkpoint opens without this package."""
+        first = self._parts[0]
+        return {
+            OURS: identity_of(self._update) | {"backend": self._update.backend},
+            "format_version": FORMAT_VERSION,
+            "layout": self._layout(),
+            "settings": self._configured(),
+            "updates": first.optimizer.updates,
+            "rates": [{key: float(group[key]) for key in ("lr", "peak_lr")} for group in self.param_groups],
+            "grad_scaler": first.grad_scaler and first.grad_scaler.state_dict(),
+        }
+
+    def sharded_state_dict(self, model_sharded_state_dict: object, *_: object, **__: object) -> dict[str, Any]:
+        descriptions = descriptions_in(model_sharded_state_dict)
+        tensors: dict[str, Any] = {}
+        for part in self._parts:
+            tensors |= describe_state(part.optimizer, descriptions, part.distributed_optimizer_instance_id)
+        return self.state_dict() | ({"param_state": tensors} if tensors else {})
+
+    def check_fits(self, saved: Any) -> None:
+        if not isinstance(saved, dict) or OURS not in saved:
+            raise other_optimizer(self._update.name)
+        check_version(saved)
+        check_same_optimizer(saved[OURS], identity_of(self._update))
+        for field, value in self._layout().items():
+            if (old := saved["layout"].get(field)) != value:
+                raise refusal(field, value, f"the checkpoint's state was laid out for {old}; {START_AFRESH}")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.check_fits(state_dict)
+        for part in self._parts:
+            load_state(part.optimizer, state_dict.get("param_state", {}), state_dict["updates"])
+            if part.grad_scaler and state_dict["grad_scaler"]:
+                part.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+        carry_rates(state_dict["rates"], self.param_groups)
+        log_resume_changes((state_dict["settings"], self._configured()))

@@ -1,0 +1,113 @@
+"""Makes the config win over a checkpoint of Megatron's own Adam or SGD, and refuses one that does not fit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from torch.optim import Optimizer
+
+from optim_factories.core.errors import OptimConfigError, refusal
+from optim_factories.core.log import log_resume_changes
+from optim_factories.hosts.mcore.groups import MegatronGroups
+from optim_factories.runtime.batch import Group
+from optim_factories.runtime.checkpoint import START_AFRESH
+from optim_factories.runtime.group_settings import carry_rate, peak_of
+
+OURS = "written_by"
+"""The key that marks the state of one of this package's optimizers."""
+_LOGGED = {"pre_mult_lr": "lr", "pre_mult_wd": "weight_decay", "betas": "betas", "eps": "eps", "momentum": "momentum"}
+
+
+def other_optimizer(name: str) -> OptimConfigError:
+    return refusal("optim", name, f"the checkpoint holds the state of another optimizer; {START_AFRESH}")
+
+
+def common_state(folder: object) -> dict[str, Any]:
+    """All but the sharded tensors. Judge it before they are read, since a misfit there is blamed on the parallelism."""
+    is_distributed = dist_checkpointing.core.check_is_distributed_checkpoint(folder)
+    return dist_checkpointing.load_common_state_dict(folder) if is_distributed else {}
+
+
+def carry_rates(saved_groups: list[Group], groups: list[Group]) -> None:
+    """Puts each group at the point of the schedule that the checkpoint was at, under its new peak."""
+    saved = [(group, peak) for group in saved_groups if (peak := _saved_peak(group))]
+    for group in groups if saved else ():
+        source, peak = next((pair for pair in saved if pair[1] == peak_of(group)), saved[0])
+        carry_rate({"lr": source["lr"]}, peak, group, peak_of(group))
+
+
+def _saved_peak(group: Group) -> float:
+    return group.get("peak_lr", group.get("pre_mult_lr", 0.0) * group.get("pre_lr_mult", 1.0))
+
+
+class ResumeGuard:
+    """Takes the place of the optimizer's `sharded_state_dict` and `load_state_dict`."""
+
+    def __init__(self, optimizer: Any, groups: MegatronGroups) -> None:
+        self._optimizer, self._name = optimizer, groups.settings.optimizer.name
+        self._load, self._describe_shards = optimizer.load_state_dict, optimizer.sharded_state_dict
+        optimizer.load_state_dict, optimizer.sharded_state_dict = self.load_state_dict, self.sharded_state_dict
+        optimizer.check_fits = self.check_fits
+        self._parts = getattr(optimizer, "chained_optimizers", [optimizer])
+        for part in self._parts if self._name == "megatron_sgd" else ():
+            part.init_state_fn = part.init_state_fn or _add_momentum_buffers
+
+    @torch.no_grad()
+    def sharded_state_dict(self, *args: object, is_loading: bool = False, **kwargs: Any) -> dict:
+        was_sharded = "distrib_optim_sharding_type" in (kwargs.get("metadata") or {})
+        if is_loading and was_sharded and self._name == "megatron_sgd":
+            raise other_optimizer(self._name)
+        described = self._describe_shards(*args, is_loading=is_loading, **kwargs)
+        for holder in list(_holders_in(described)) if is_loading else ():
+            del holder["param_groups"]  # Megatron would merge them with the saved ones, whose number may differ
+        return described
+
+    def check_fits(self, saved: object) -> None:
+        saved_groups, groups = _groups_in(saved), self._optimizer.param_groups
+        has_other_keys = saved_groups and groups and ("betas" in saved_groups[0]) != ("betas" in groups[0])
+        if has_other_keys or (isinstance(saved, dict) and OURS in saved):
+            raise other_optimizer(self._name)
+
+    @torch.no_grad()  # the shards of fp32 parameters are views of them, and Megatron copies into those
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Megatron would overwrite each group with the saved one of equal multipliers, so it gets today's instead."""
+        self.check_fits(state_dict)
+        saved_groups, holders = _groups_in(state_dict), list(_holders_in(state_dict))
+        counts = next(({"step": group["step"]} for group in saved_groups if group.get("step") is not None), {})
+        for holder, part in zip(holders, (part for part in self._parts if part.optimizer), strict=False):
+            holder["param_groups"] = [group | counts for group in part.optimizer.state_dict()["param_groups"]]
+        self._load(state_dict)
+        carry_rates(saved_groups, self._optimizer.param_groups)
+        pairs = zip(saved_groups[:1], self._optimizer.param_groups, strict=False)
+        log_resume_changes(*((_logged(saved), _logged(group)) for saved, group in pairs))
+
+
+def _add_momentum_buffers(optimizer: Optimizer, config: object) -> None:
+    """A checkpoint is read into existing state. Megatron 0.15 makes none for SGD, and so cannot resume it."""
+    for group in optimizer.param_groups:
+        # torch's SGD keeps no buffer without momentum; TE's and Apex's do.
+        if group["momentum"] or not isinstance(optimizer, torch.optim.SGD):
+            for param in group["params"]:
+                optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
+
+
+def _holders_in(state: object) -> Iterator[dict[str, Any]]:
+    """Megatron nests the groups differently for each optimizer class and checkpoint format."""
+    if isinstance(state, dict):
+        if "param_groups" in state:
+            yield state
+        else:
+            keys = sorted((key for key in state if key != "param_state"), key=str)
+            yield from _holders_in([state[key] for key in keys])
+    elif isinstance(state, list):
+        for value in state:
+            yield from _holders_in(value)
+
+
+def _groups_in(state: object) -> list[Group]:
+    return [group for holder in _holders_in(state) for group in holder["param_groups"]]
+
+
+def _logged(group: Group) -> Group:
+    return {shown: group[key] for key, shown in _LOGGED.items() if key in group}

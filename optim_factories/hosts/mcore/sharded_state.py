@@ -1,0 +1,139 @@
+"""The tensors of a ShardOptimizer in Megatron's distributed checkpoints.
+
+Each is saved by one data rank, in its parameter's shape and under its parameter's description. So the file depends on
+no parallel size, and a parameter has only the state that its update needs. Megatron's formats can do neither.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
+from torch import Tensor
+
+from optim_factories.core.update import Update
+from optim_factories.hosts.mcore.layout import description_of, tensors_of
+from optim_factories.hosts.mcore.shards import Shard, ShardOptimizer
+from optim_factories.runtime.sharding import Cut, exchange
+from optim_factories.runtime.state import new_step
+
+_WEIGHTS = "fp32_param"
+_PREFIX = "optimizer.shards"
+
+
+def describe_state(optimizer: ShardOptimizer, descriptions: dict[int, Any], instance: int) -> dict[str, Any]:
+    """A collective. What it returns is saved, or filled in by a load."""
+    described, slots, parts = {}, _slots(optimizer), []
+    states = {
+        shard.weight: optimizer.inner.export_state(optimizer.inner.param_groups[shard.group], shard.weight)
+        for shard in optimizer.shards
+    }
+    for shard, key in slots:
+        part = shard.weight if key == _WEIGHTS else states[shard.weight].get(key)
+        parts.append(torch.zeros_like(shard.weight) if part is None else part)
+    for index, whole in _gathered(parts, [shard.placement.cuts[-1] for shard, _ in slots]):
+        shard, key = slots[index]
+        model = description_of(shard.entry, descriptions)
+        tensor = make_sharded_optimizer_tensor(model, whole.view(shard.entry.param.shape), f"{_PREFIX}.{key}")
+        described[_name(shard, key)] = replace(tensor, replica_id=(*model.replica_id[:2], instance))
+    for shard in optimizer.shards:
+        for key, shape in _update_of(optimizer, shard).statistics_for(shard.placement.shape).items():
+            value = states[shard.weight].get(key, shard.weight.new_zeros(shape))
+            described[_name(shard, key)] = _replicated(key, value, shard, description_of(shard.entry, descriptions))
+    return described
+
+
+@torch.no_grad()
+def load_state(optimizer: ShardOptimizer, loaded: dict[str, Tensor], updates: int) -> None:
+    """A collective."""
+    slots = _slots(optimizer)
+    wholes = [loaded.get(_name(shard, key)) for shard, key in slots]
+    states: dict[Tensor, dict[str, Tensor]] = {shard.weight: {} for shard in optimizer.shards}
+    for index, part in _scattered(wholes, [shard.placement.cuts[-1] for shard, _ in slots]):
+        shard, key = slots[index]
+        if key == _WEIGHTS:
+            shard.weight.copy_(part)
+        else:
+            states[shard.weight][key] = part.to(shard.weight.device)
+    optimizer.state.clear()
+    optimizer.updates = updates
+    for shard in optimizer.shards if updates else ():  # in fp16, overflows can skip all the first steps
+        update, state = _update_of(optimizer, shard), states[shard.weight]
+        for key, shape in update.statistics_for(shard.placement.shape).items():
+            state[key] = loaded[_name(shard, key)].to(shard.weight.device).view(shape)
+        if update.counts_steps:
+            state["step"] = new_step(updates)
+        optimizer.inner.adopt_state(optimizer.inner.param_groups[shard.group], shard.weight, state)
+
+
+def _update_of(optimizer: ShardOptimizer, shard: Shard) -> Update:
+    return optimizer.inner.update_of(optimizer.inner.param_groups[shard.group], shard.weight)
+
+
+def _slots(optimizer: ShardOptimizer) -> list[tuple[Shard, str]]:
+    return [
+        (shard, key)
+        for shard in optimizer.shards
+        for key in (_WEIGHTS, *_update_of(optimizer, shard).state_for(shard.placement.shape))
+    ]
+
+
+def _name(shard: Shard, key: str) -> str:
+    """Only within this process. The file goes by the descriptions' keys."""
+    return f"{id(shard.entry.param)}.{key}"
+
+
+def _replicated(key: str, value: Tensor, shard: Shard, model: Any) -> ShardedTensor:
+    first = tensors_of(model)[0]
+    layer_and_expert = "".join(f".{offset}" for offset in first.global_offset[: first.prepend_axis_num])
+    stage, tensor_rank, data_rank = model.replica_id
+    tensor_rank += sum(cut.group.rank() for cut in shard.placement.cuts[:-1])
+    name = f"{_PREFIX}.{key}.{first.key}{layer_and_expert}"
+    return ShardedTensor.from_rank_offsets(name, value.reshape(-1), replica_id=(stage, tensor_rank, data_rank))
+
+
+def _plan(cuts: list[Cut]) -> tuple[list[int], list[tuple[int | None, ...]]]:
+    """The tensors that this rank holds uncut, and rounds for the cut ones, with at most one for each rank to own."""
+    if not cuts:
+        return [], []
+    owned: list[list[int]] = [[] for _ in cuts[0].sizes]
+    uncut, load = [], [0] * len(owned)
+    for index, cut in enumerate(cuts):
+        holders = [rank for rank, size in enumerate(cut.sizes) if size] or [0]
+        owner = min(holders, key=load.__getitem__)
+        load[owner] += sum(cut.sizes)
+        if len(holders) > 1:
+            owned[owner].append(index)
+        elif owner == cut.group.rank():
+            uncut.append(index)
+    return uncut, list(itertools.zip_longest(*owned))
+
+
+def _gathered(parts: list[Tensor], cuts: list[Cut]) -> Iterator[tuple[int, Tensor]]:
+    """The tensors that this rank owns. Those that were cut go to the host, so the device holds one at a time."""
+    uncut, rounds = _plan(cuts)
+    yield from ((index, parts[index]) for index in uncut)
+    for indices in rounds:
+        mine = indices[cuts[0].group.rank()]
+        sent = [[] if index is None else [parts[index]] for index in indices]
+        expected = [[] if mine is None else [(cuts[mine].sizes[peer],)] for peer in range(len(indices))]
+        pieces = exchange(sent, expected, cuts[0], torch.float32)
+        if mine is not None:
+            yield mine, torch.cat([piece.cpu() for (piece,) in pieces])
+
+
+def _scattered(wholes: list[Any], cuts: list[Cut]) -> Iterator[tuple[int, Tensor]]:
+    """This rank's parts of the tensors, from their owners. An empty one may be left out."""
+    uncut, rounds = _plan(cuts)
+    yield from ((index, wholes[index].flatten()) for index in uncut)
+    for indices in rounds:
+        rank = cuts[0].group.rank()
+        mine = indices[rank]
+        sent = [[] for _ in indices] if mine is None else [[piece] for piece in cuts[mine].split(wholes[mine])]
+        expected = [[] if index is None else [(cuts[index].sizes[rank],)] for index in indices]
+        for index, pieces in zip(indices, exchange(sent, expected, cuts[0], torch.float32), strict=True):
+            if index is not None:
+                yield index, pieces[0].clone()

@@ -1,0 +1,83 @@
+"""One of our optimizers in the place of the Adam inside Megatron's DistributedOptimizer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optim_factories.core.errors import refusal
+from optim_factories.groups.parameters import Entry
+from optim_factories.hosts.mcore.groups import MegatronGroups
+from optim_factories.hosts.mcore.layout import FlatSharding, description_of, flat_cuts, packs_experts, placement_of
+from optim_factories.runtime.batch import Group
+from optim_factories.runtime.create import create_optimizer
+from optim_factories.runtime.group_settings import set_rate
+from optim_factories.runtime.sharding import Placement
+
+
+@dataclass(frozen=True)
+class Shard:
+    entry: Entry
+    weight: Tensor
+    """This rank's stretch of the fp32 weights. It is often empty."""
+    placement: Placement
+    group: int
+
+
+class ShardOptimizer(Optimizer):
+    """Megatron reduces, unscales and clips the gradients, and gathers the weights. This does the update between.
+
+    Every rank has to join every tensor's collectives, so the optimizer inside also has the empty shards. Megatron must
+    not see those: its kernels skip a whole launch whose last tensor is empty.
+    """
+
+    def __init__(self, owner: Any, groups: MegatronGroups, descriptions: dict[int, Any]) -> None:
+        super().__init__([{"params": []}], {})
+        update, self.param_groups = groups.settings.optimizer.update, owner.optimizer.param_groups
+        assert update is not None
+        weights, cuts = _main_weights(owner), flat_cuts(owner)
+        index_of = {group["label"]: index for index, group in enumerate(self.param_groups)}
+        self.shards: list[Shard] = []
+        for entry, role in groups.members:
+            if (flat := cuts.get(id(entry.param))) is None:
+                continue  # it belongs to another of the chained optimizers
+            if update.elementwise:
+                placement = Placement(tuple(entry.param.shape), (flat,))
+            elif packs_experts(entry):
+                remedy = f"{entry.name} packs several experts; use Transformer Engine's grouped MLP, or adamw or lion"
+                raise refusal("optim", update.name, remedy)
+            else:
+                placement = placement_of(entry, description_of(entry, descriptions), flat)
+            if (weight := weights.get(id(entry.param))) is None:
+                weight = torch.zeros(0, dtype=torch.float32, device=entry.param.device)
+                weight.grad = torch.zeros_like(weight)
+            self.shards.append(Shard(entry, weight, placement, index_of[role.as_group(groups.settings)["label"]]))
+
+        own: list[Group] = [{"params": []} | groups.values_of(group) for group in self.param_groups]
+        for shard in self.shards:
+            own[shard.group]["params"].append(shard.weight)
+        sharding = FlatSharding({shard.weight: shard.placement for shard in self.shards})
+        self.inner = create_optimizer(own, update, sharding=sharding)
+        self.inner.clips = False
+        self.state, self.updates = self.inner.state, 0
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        for theirs, ours in zip(self.param_groups, self.inner.param_groups, strict=True):
+            set_rate(ours, theirs["lr"])
+            ours["weight_decay"] = theirs["weight_decay"]
+        self.updates += 1
+        return self.inner.step(closure)
+
+
+def _main_weights(owner: Any) -> dict[int, Tensor]:
+    """By a parameter's id. Those of fp32 parameters are views with a history, which torch's optimizers refuse."""
+    for group, views in zip(owner.optimizer.param_groups, owner.shard_fp32_groups, strict=True):
+        for index, view in enumerate(views):
+            views[index] = group["params"][index] = view.detach()  # a group lists its fp32 shards first
+            vars(views[index]).update(vars(view))
+    params = owner.model_fp32_groups + owner.model_float16_groups
+    shards = owner.shard_fp32_groups + owner.shard_fp32_from_float16_groups
+    return {id(param): shard for pair in zip(params, shards, strict=True) for param, shard in zip(*pair, strict=True)}

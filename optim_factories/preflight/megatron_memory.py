@@ -1,0 +1,161 @@
+"""Bytes of optimizer state on a recipe's fullest GPU, found by laying out Megatron's buffers as it will."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from optim_factories.core.calls import is_a
+from optim_factories.core.errors import Report
+from optim_factories.core.resolve import Settings
+from optim_factories.groups.roles import Role
+from optim_factories.preflight.megatron_model import Skeleton, Weight
+from optim_factories.preflight.memory import megatron_bytes
+
+_ALIGNMENT = 64
+
+
+class _Held(NamedTuple):
+    """A parameter on one model-parallel rank."""
+
+    elements: int
+    bytes_each: int
+    statistics: int
+    """Bytes that every data rank has."""
+    own_bucket: bool
+
+
+@dataclass(frozen=True)
+class Sizes:
+    gpus: int
+    tensor: int
+    stages: int
+    context: int
+    expert: int
+    expert_tensor: int
+    instances: int
+
+    @property
+    def per_stage(self) -> int:
+        return self.gpus // self.stages
+
+
+def sizes_of(strategy: Any, gpus: int, report: Report) -> Sizes:
+    tensor, stages = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
+    sizes = Sizes(
+        gpus,
+        tensor,
+        stages,
+        strategy.context_parallel_size,
+        strategy.expert_model_parallel_size,
+        strategy.expert_tensor_parallel_size or tensor,
+        getattr(strategy, "num_distributed_optimizer_instances", 1),
+    )
+    if gpus % (needed := stages * math.lcm(tensor * sizes.context, sizes.expert * sizes.expert_tensor)):
+        remedy = f"the parallel sizes need a multiple of {needed}; change trainer.num_nodes, trainer.devices or those"
+        report.error("number of GPUs", gpus, remedy)
+    return sizes
+
+
+def fullest_gpu(model: Skeleton, settings: Settings, trainer: Any, sizes: Sizes, precision: str) -> int:
+    is_sharded, fullest = settings.optimizer.options.get("use_distributed_optimizer", True), 0
+    spans = (sizes.tensor, sizes.expert * sizes.expert_tensor)  # the ranks between two data ranks
+    owners = [max(1, sizes.per_stage // span // sizes.instances) if is_sharded else 1 for span in spans]
+    for stage, chunks in enumerate(_stages(model, trainer.strategy, sizes.stages)):
+        totals = [[0] * count for count in owners]
+        for index, chunk in enumerate(chunks):
+            bucket = _bucket_size(trainer, sizes) if stage == index == 0 else None
+            for total, held in zip(totals, _buffers(chunk, model, settings, sizes, precision), strict=True):
+                _add_buffer(
+                    total, held, bucket, getattr(trainer.strategy.ddp, "pad_buckets_for_high_nccl_busbw", False)
+                )
+        for rank in range(sizes.per_stage):
+            fullest = max(fullest, sum(own[rank // span % len(own)] for own, span in zip(totals, spans, strict=True)))
+    return fullest
+
+
+def _layer_counts(strategy: Any, layers: int, stages: int) -> list[int]:
+    """By chunk, in the model's order. Chunk i is on stage i % stages."""
+    chunks = (strategy.virtual_pipeline_model_parallel_size or 1) if stages > 1 else 1
+    ends = {0: strategy.num_layers_in_first_pipeline_stage, stages - 1: strategy.num_layers_in_last_pipeline_stage}
+    given = {stage: count for stage, count in ends.items() if count is not None}
+    first, last = strategy.account_for_embedding_in_pipeline_split, strategy.account_for_loss_in_pipeline_split
+    even = (layers + first + last - sum(given.values())) // max(1, stages - len(given))
+    counts = [given.get(stage, even) // chunks for stage in range(stages)] * chunks
+    counts[0] -= first
+    counts[-1] -= last
+    return counts
+
+
+def _stages(model: Skeleton, strategy: Any, stages: int) -> list[list[list[tuple[Weight, Role]]]]:
+    counts = _layer_counts(strategy, model.config.num_layers, stages)
+    chunk_of = [index for index, count in enumerate(counts) for _ in range(count)]
+    chunks: list[list[tuple[Weight, Role]]] = [[] for _ in counts]
+    for weight, _, role in model.weights:
+        outside = 0 if weight.name.startswith("embedding") else -1
+        chunks[outside if weight.layer is None else chunk_of[min(weight.layer, len(chunk_of) - 1)]].append(
+            (weight, role)
+        )
+    if stages > 1 and model.config.share_embeddings_and_output_weights:
+        chunks[-1] += [pair for pair in chunks[0] if "word_embeddings" in pair[0].name]
+    return [chunks[stage::stages] for stage in range(stages)]
+
+
+def _buffers(
+    chunk: list[tuple[Weight, Role]], model: Skeleton, settings: Settings, sizes: Sizes, precision: str
+) -> tuple[list[_Held], list[_Held]]:
+    """The dense one, and that of experts that are spread over ranks."""
+    buffers: tuple[list[_Held], list[_Held]] = [], []
+    tied = sizes.stages > 1 and model.config.share_embeddings_and_output_weights
+    for weight, role in chunk:
+        is_expert = weight.expert is not None
+        if weight.expert and weight.expert >= model.config.num_moe_experts // sizes.expert:
+            continue
+        ranks = (sizes.expert_tensor if is_expert else sizes.tensor) if weight.split else 1
+        widths = megatron_bytes(settings, precision, weight.shape, role.is_matrix)
+        held = _Held(math.prod(weight.shape) // ranks, *widths, tied and "word_embeddings" in weight.name)
+        buffers[is_expert and sizes.expert > 1].append(held)
+    return buffers
+
+
+def _bucket_size(trainer: Any, sizes: Sizes) -> int | None:
+    ddp, data_ranks = trainer.strategy.ddp, sizes.per_stage // sizes.tensor
+    overlaps, size = getattr(ddp, "overlap_grad_reduce", False), getattr(ddp, "bucket_size", None)
+    for callback in getattr(trainer, "callbacks", None) or ():
+        if is_a(callback, "MegatronCommOverlapCallback"):
+            asked = getattr(callback, "user_comm_overlap_cfg", callback)
+            overlaps = data_ranks > sizes.context if asked.overlap_grad_reduce is None else asked.overlap_grad_reduce
+            size = asked.bucket_size or (128 * 1024**2 if data_ranks > sizes.context else None)
+    return (size or max(40_000_000, 1_000_000 * data_ranks)) if overlaps else None
+
+
+def _buckets(held: list[_Held], size: int | None) -> Iterator[list[tuple[int, _Held]]]:
+    """Each one's parameters with their starts. Megatron fills them from the model's end."""
+    bucket: list[tuple[int, _Held]] = []
+    end = 0
+    for each in reversed(held):
+        if each.own_bucket and bucket:
+            yield bucket
+            bucket, end = [], 0
+        bucket.append((start := _padded(end, _ALIGNMENT), each))
+        end = start + each.elements
+        if each.own_bucket or (size and end >= size):
+            yield bucket
+            bucket, end = [], 0
+    yield from [bucket] * bool(bucket)
+
+
+def _add_buffer(totals: list[int], held: list[_Held], bucket_size: int | None, pads_for_nccl: bool) -> None:
+    ranks, statistics = len(totals), sum(each.statistics for each in held)
+    totals[:] = [total + statistics for total in totals]
+    for bucket in _buckets(held, bucket_size):
+        length = _padded(bucket[-1][0] + bucket[-1][1].elements, math.lcm(ranks, 2**16 if pads_for_nccl else 128))
+        stretch = max(1, length // ranks)
+        for start, each in bucket:
+            end = start + each.elements
+            for rank in range(start // stretch, -(-end // stretch)):
+                totals[rank] += (min(end, (rank + 1) * stretch) - max(start, rank * stretch)) * each.bytes_each
+
+
+def _padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

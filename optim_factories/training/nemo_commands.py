@@ -1,0 +1,57 @@
+"""Adds the checks to `nemo llm`. NeMo-Run calls plugins only for an executor, so they would miss --dryrun."""
+
+import functools
+import re
+from collections.abc import Callable
+
+import nemo_run as run
+from nemo_run.cli.api import RunContext, RunContextError
+
+from optim_factories.core.calls import read_call
+from optim_factories.core.errors import OptimConfigError, Report
+from optim_factories.factories.arguments import apply, from_arguments
+from optim_factories.factories.stock import GROUP_OPTIONS
+from optim_factories.preflight.plugin import workers_of
+from optim_factories.preflight.recipe import optim_of
+from optim_factories.preflight.validate import inspect_config
+
+_ANY_OPTION = "|".join(GROUP_OPTIONS)
+
+
+def check_nemos_commands() -> None:
+    """Only tasks that hold one of this package's configs are checked. The others are read as before."""
+    parse = RunContext.parse_fn
+    if not hasattr(parse, "__wrapped__"):
+        RunContext.parse_fn = functools.wraps(parse)(lambda *args, **kwargs: _parse_and_check(parse, *args, **kwargs))
+
+
+def _parse_and_check(parse: Callable, context: RunContext, fn: Callable, args: list[str], **defaults: object) -> object:
+    on_stock = [] if any(arg.startswith("optim=") for arg in args) else [arg for arg in args if _sets_groups(arg)]
+    try:
+        task = parse(context, fn, [arg for arg in args if arg not in on_stock], **defaults)
+    except Exception as error:
+        if option := re.search(rf"No parameter named '({_ANY_OPTION})'", str(error)):
+            raise RunContextError(
+                f"NeMo's own optimizer has no {option[1]}. Select this package's equal of it first, with the recipe's "
+                'values: "optim=distributed_fused_adam_with_cosine_annealing(max_lr=3e-4)"'
+            ) from error
+        raise
+    report = Report()
+    try:
+        apply(task, from_arguments(on_stock, report), report)
+        exports = context.to_yaml or context.to_toml or context.to_json
+        if not report.problems and _holds_ours(task) and not exports:
+            inspect_config(task, None, report, workers_of(None if context.direct else context.executor))
+        report.conclude() if context.dryrun or context.executor else report.raise_problems()  # else the run logs them
+    except OptimConfigError as error:
+        raise RunContextError(str(error)) from error
+    return task
+
+
+def _sets_groups(argument: str) -> bool:
+    return bool(re.match(rf"optim\.({_ANY_OPTION})\b", argument))
+
+
+def _holds_ours(task: run.Partial) -> bool:
+    optim = optim_of(task)
+    return any(part is not None and read_call(part).ours for part in (optim, getattr(optim, "lr_scheduler", None)))

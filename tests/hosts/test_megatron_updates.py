@@ -1,0 +1,138 @@
+"""Every optimizer inside Megatron's distributed one, in whole fits, against the plain loop on the same gradients."""
+
+import nemo_run as run
+import pytest
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from nemo.collections import llm
+from support.megatron import EXPERTS, LLAMA, fit, gpt_model, trainer_config
+from support.megatron_shards import as_in_transformers, gap, gap_to_the_plain_loop, of_ranks
+
+import optim_factories as of
+from optim_factories.core.update import OPTIMIZERS
+from optim_factories.runtime import matrices
+from optim_factories.runtime import optimizer as runtime
+
+STEPS = 4
+RULES = [of.param_rule("*.1.mlp.*", 0.5, 0.3), of.param_rule("*_proj*", 2), of.param_rule("*attention*", 3, 0.01)]
+GROUPS = {"param_rules": RULES, "layer_decay": 0.8, "final_weight_decay": 0.3, "weight_decay": 0.1}
+# With an odd number of layers, the edge between two data ranks cuts a matrix.
+ODD = LLAMA | {"num_layers": 3}
+LAYOUTS = {
+    "data": {"ranks": 2, "gpt": ODD},
+    "data and tensor": {"ranks": 4, "tensor": 2, "gpt": ODD},
+    "pipeline": {"ranks": 2, "stages": 2, "gpt": LLAMA},
+    "expert": {"ranks": 2, "expert": 2, "gpt": EXPERTS | {"moe_shared_expert_intermediate_size": 8}},
+}
+# Muon's iteration magnifies rounding: in bf16 on a CPU that has those units.
+ROUNDING = {"muon": 0.05}
+
+
+def configured(name, **options):
+    schedule = of.cosine_annealing(warmup_steps=1)
+    return getattr(of, name)(**{"lr": 1e-2, "clip_grad": 0.5, "lr_scheduler": schedule} | GROUPS | options)
+
+
+def estimate(config, ranks, gpt, patch=None, **layout):
+    recipe = run.Partial(llm.train, gpt_model(**gpt), trainer=trainer_config(STEPS, ranks, **layout), optim=config)
+    return of.explain(recipe).memory["Megatron"]
+
+
+def check(name, layout, **options):
+    config = configured(name, **options)
+    runs = fit(config, STEPS, **layout)
+    splits = name == "muon" and options.get("split_fused", True)
+    assert gap_to_the_plain_loop(config, runs, as_in_transformers if splits else dict) < ROUNDING.get(name, 1e-3)
+    assert estimate(config, **layout) == max(each.pieces.state_bytes for each in runs)
+    return runs
+
+
+@pytest.mark.parametrize("name", [name for name, cls in OPTIMIZERS.items() if not cls.on_host])
+def test_every_optimizer_on_two_data_ranks(name, newest_transformer_engine):
+    check(name, LAYOUTS["data"])
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *((name, "data and tensor") for name in ("lamb", "novograd", "adafactor")),
+        pytest.param("muon", "data and tensor", marks=pytest.mark.container),
+        *((name, layout) for name in ("lamb", "muon") for layout in ("pipeline", "expert")),
+    ],
+)
+def test_model_parallelism(name, layout):
+    check(name, LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("precision", ["32", "16-mixed"])
+def test_precision_follows_the_plugin(precision):
+    first, _ = check("lamb", LAYOUTS["data"] | {"precision": precision})
+    # Gradients that were divided by a loss scale that was never applied would be 1,024 times too small.
+    assert 0.1 < sum(float(piece[-1].square().sum()) for piece in first.pieces.gradients[0]) ** 0.5 < 10
+
+
+def test_small_buckets():
+    ddp = run.Config(DistributedDataParallelConfig, overlap_grad_reduce=True, bucket_size=1500)
+    check("muon", LAYOUTS["data"] | {"strategy": {"ddp": ddp}})
+
+
+def test_fused_matrices_stay_whole_on_request():
+    runs = check("muon", LAYOUTS["data"], split_fused=False)
+    assert gap_to_the_plain_loop(configured("muon"), runs, as_in_transformers) > 0.2
+
+
+def test_megatrons_adam_takes_any_groups():
+    config = configured("distributed_fused_adam")
+    runs = fit(config, STEPS, **LAYOUTS["pipeline"])
+    assert gap_to_the_plain_loop(configured("adamw", beta2=0.95, eps=1e-5), runs) < 1e-3
+    assert estimate(config, **LAYOUTS["pipeline"]) == max(each.pieces.state_bytes for each in runs)
+
+
+def test_a_users_own_optimizer(own_registry):
+    def move(p, g, state, c):
+        return p - c.rate * g, state, ()
+
+    def squares(p, g, state, c):
+        return p, state, (g * g,)
+
+    class Normalized(of.Update):
+        elementwise = False
+
+        def update(self, step):
+            (total,) = yield of.Pass(squares)
+            yield of.Pass(move, rate=self.lr / total.sqrt())
+
+    of.register_optimizer(Normalized)
+    check("normalized", LAYOUTS["data"])
+
+
+@pytest.mark.parametrize("layout", [{"ranks": 2}, {"ranks": 2, "tensor": 2}, {"ranks": 2, "stages": 2}], ids=str)
+def test_the_whole_fit_equals_one_ranks(layout, tmp_path):
+    """Each starts from the same checkpoint, because Megatron draws a stage's weights from a seed of its own."""
+    config, model = configured("lamb"), {"gpt": LLAMA | {"vocab_size": 64}, "precision": "32"}
+    one = fit(config, STEPS + 1, save=tmp_path, save_at=1, **model)
+    several = fit(config, STEPS + 1, resume=tmp_path, start=1, **model | layout)
+    assert gap(of_ranks(several, "last"), of_ranks(one, "last"), of_ranks(several, "first")) < 1e-3
+
+
+def without_sums():
+    runtime.sum_over_ranks = lambda _: None
+
+
+def without_gathering():
+    matrices.transform_whole = lambda parts, _, transform: [
+        transform([part])[0] if part.ndim == 2 else part for part in parts
+    ]
+
+
+@pytest.mark.parametrize(("name", "patch"), [("lamb", without_sums), ("muon", without_gathering)])
+def test_the_comparison_fails_without_the_collective(name, patch):
+    config = configured(name)
+    runs = fit(config, STEPS, patch=patch, **LAYOUTS["data"])
+    assert gap_to_the_plain_loop(config, runs, as_in_transformers if name == "muon" else dict) > 0.1
+
+
+def test_state_is_sharded():
+    whole, halves = (fit(configured("lion"), 1, ranks=ranks, gpt=LLAMA) for ranks in (1, 2))
+    assert sum(each.pieces.state_bytes for each in halves) == whole.pieces.state_bytes
+    assert torch.tensor([each.pieces.state_bytes for each in halves]).max() < 0.55 * whole.pieces.state_bytes
