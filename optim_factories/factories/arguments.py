@@ -214,7 +214,7 @@ def _nearest(key: str, root: run.Config) -> str:
         f"{daglish.path_str(path)}.{name}".lstrip(".")
         for value, path in daglish.iterate(root)
         if isinstance(value, fdl.Buildable)
-        for name in inspect.signature(fdl.get_callable(value)).parameters
+        for name in value.__signature_info__.parameters
         if name != "params"
     ]
     same_leaf = [path for path in paths if path.rpartition(".")[2] == key.rpartition(".")[2]]

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Optional, Union
 
+import catalogue
 import nemo_run as run
 from nemo_run.cli.cli_parser import CLIException, parse_factory
+from nemo_run.config import get_type_namespace
 
 from optim_factories.compat.versions import optional_library
 from optim_factories.core.errors import Report, refusal, suggest
@@ -87,7 +89,7 @@ def nemo_recipe(factory: str, command: str) -> run.Partial:
     if command not in _COMMANDS:
         raise refusal("--command", command, suggest(command, _COMMANDS))
     fn = getattr(llm, command)
-    known = [each.__name__ for each in run.cli.list_factories(fn)]
+    known = [key[1] for key in catalogue._get_all((get_type_namespace(fn),))]
     try:
         return parse_factory(fn, "", fn, factory)
     except (CLIException, ValueError, TypeError) as error:

@@ -149,17 +149,12 @@ def _with_skeleton(
 ) -> Explanation:
     run, settings = found.run, found.settings
     rows = _rows(as_groups([(entry, role) for _, entry, role in model.weights], settings))
-    strategy = run.trainer.strategy
-    if gpus is None or not run.megatron_ddp or getattr(strategy, "pipeline_model_parallel_layout", None):
-        report.warn(
-            "The memory is not shown: it needs a number in trainer.devices, and neither FSDP nor a pipeline layout."
-        )
+    if isinstance(sizes := sizes_of(run.trainer.strategy, gpus), str):
+        report.warn(f"The memory is not shown: {sizes}.")
         return replace(explanation, groups=rows)
-    sizes = sizes_of(strategy, gpus, report)
-    report.raise_problems()
     precision = (run.megatron_plugin or settings.optimizer.options).get("precision", "fp32")
     memory = {"Megatron": fullest_gpu(model, settings, run.trainer, sizes, precision)}
-    return replace(explanation, groups=rows, world_size=gpus, memory=memory)
+    return replace(explanation, groups=rows, world_size=sizes.gpus, memory=memory)
 
 
 def _rows(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

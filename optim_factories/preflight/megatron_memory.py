@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from optim_factories.core.calls import is_a
-from optim_factories.core.errors import Report
 from optim_factories.core.resolve import Settings
 from optim_factories.groups.roles import Role
 from optim_factories.preflight.megatron_model import Skeleton, Weight
@@ -40,7 +39,12 @@ class Sizes:
         return self.gpus // self.stages
 
 
-def sizes_of(strategy: Any, gpus: int, report: Report) -> Sizes:
+def sizes_of(strategy: Any, gpus: int | None) -> Sizes | str:
+    """Or the reason why the memory cannot be known."""
+    if gpus is None:
+        return "trainer.devices is not a number"
+    if getattr(strategy, "fsdp", None) or getattr(strategy, "pipeline_model_parallel_layout", None):
+        return "it is not known under FSDP or with a pipeline layout"
     tensor, stages = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
     sizes = Sizes(
         gpus,
@@ -52,8 +56,7 @@ def sizes_of(strategy: Any, gpus: int, report: Report) -> Sizes:
         getattr(strategy, "num_distributed_optimizer_instances", 1),
     )
     if gpus % (needed := stages * math.lcm(tensor * sizes.context, sizes.expert * sizes.expert_tensor)):
-        remedy = f"the parallel sizes need a multiple of {needed}; change trainer.num_nodes, trainer.devices or those"
-        report.error("number of GPUs", gpus, remedy)
+        return f"the trainer has {gpus} GPUs, and its parallel sizes need a multiple of {needed}; set trainer.num_nodes"
     return sizes
 
 

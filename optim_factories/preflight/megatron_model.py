@@ -54,7 +54,7 @@ class Skeleton:
 def skeleton_of(recipe: Any, settings: Settings, report: Report, with_vocabulary: bool) -> Skeleton | str:
     """With its patterns tested, or else the reason why the names are not known."""
     model, peft = getattr(recipe, "model", None), getattr(recipe, "peft", getattr(recipe, "model_transform", None))
-    if not is_a(model, "GPTModel") or _origin(model) != f"{_NEMO}.base":
+    if not is_a(model, "GPTModel") or _origin(model) != f"{_NEMO}.base" or not is_a(recipe.model.config, "GPTConfig"):
         return "the names are known for NeMo's plain GPT models only"
     config = _values_of(recipe.model.config)
     spec = getattr(config.transformer_layer_spec, "__name__", None)
@@ -62,7 +62,8 @@ def skeleton_of(recipe: Any, settings: Settings, report: Report, with_vocabulary
         return f"{read_call(recipe.model.config).name} builds layers of its own"
     if other := next((name for name in _OTHER_LAYERS if getattr(config, name, None)), None):
         return f"the names with {other} are not known"
-    if peft is not None and (read_call(peft).name != "LoRA" or not peft.target_modules or config.num_moe_experts):
+    lora = built(peft) if peft is not None and read_call(peft).name == "LoRA" else None
+    if peft is not None and not (lora and lora.target_modules and not config.num_moe_experts):
         return "the names of adapters are known only for LoRA with target_modules, on a model without experts"
     on_gpus = getattr(recipe.trainer, "accelerator", None) != "cpu"
     uses_te = spec == "transformer_engine_layer_spec" or (spec == "default_layer_spec" and on_gpus)
@@ -72,7 +73,7 @@ def skeleton_of(recipe: Any, settings: Settings, report: Report, with_vocabulary
     strategy = recipe.trainer.strategy
     vocabulary = _vocabulary(recipe, config, strategy.tensor_model_parallel_size, report) if with_vocabulary else 0
     weights = list(_gpt(config, uses_te, vocabulary))
-    weights = weights if peft is None else list(_with_lora(weights, built(peft)))
+    weights = list(_with_lora(weights, lora)) if lora else weights
     root, by_param = _module_of(weights, config.share_embeddings_and_output_weights)
     entries = [replace(entry, raw_name=_WRAPPERS + entry.raw_name) for entry in list_globally(root)]
     members = assign_roles([(root, entries)], settings, report)

@@ -17,7 +17,6 @@ from optim_factories.core.megatron import (
 )
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
-from optim_factories.preflight.megatron_memory import sizes_of
 from optim_factories.preflight.megatron_model import Skeleton, skeleton_of
 from optim_factories.preflight.recipe import Run, read_run
 from optim_factories.runtime.assemble import curve_of, with_built_conditions
@@ -68,8 +67,6 @@ def _under_megatron(settings: Settings, run: Run) -> bool:
 def _checked_model(recipe: object, settings: Settings, run: Run, report: Report, counts: bool) -> Skeleton | str | None:
     if not run.megatron_strategy or report.problems:
         return None
-    if run.gpus:
-        sizes_of(run.trainer.strategy, run.gpus, report)
     model = skeleton_of(recipe, with_built_conditions(settings), report, counts)
     update = settings.optimizer.update
     if isinstance(model, str) and (settings.groups.param_rules or (update and update.not_matrices()[1])):

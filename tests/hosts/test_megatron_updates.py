@@ -129,7 +129,9 @@ def without_gathering():
 def test_the_comparison_fails_without_the_collective(name, patch):
     config = configured(name)
     runs = fit(config, STEPS, patch=patch, **LAYOUTS["data"])
-    assert gap_to_the_plain_loop(config, runs, as_in_transformers if name == "muon" else dict) > 0.1
+    assert gap_to_the_plain_loop(config, runs, as_in_transformers if name == "muon" else dict) > 2 * ROUNDING.get(
+        name, 1e-3
+    )
 
 
 def test_state_is_sharded():

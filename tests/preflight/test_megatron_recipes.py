@@ -107,3 +107,18 @@ def test_unknown_names_are_said_to_be():
         "Patterns are tested only on the worker: DeepSeekV2LiteConfig builds layers of its own."
     ]
     assert of.explain(recipe).groups == []
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3_8b", 8.2), ("qwen3_30b_a3b", 30.5), ("qwen25_7b", 7.6)])
+def test_counts_are_the_published_sizes(name, billions):
+    recipe = getattr(llm, name).pretrain_recipe()
+    assert round(sum(group["parameters"] for group in of.explain(recipe).groups) / 1e9, 1) == billions
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [(["mamba2_130m"], "plain GPT models only"), (["llama3_8b", "trainer.devices=3"], "need a multiple of 2")],
+)
+def test_what_is_left_out_has_a_reason(arguments, reason):
+    found = explained(*arguments)
+    assert found["memory"] == {} and reason in found["warnings"][-1]

@@ -60,7 +60,6 @@ def test_a_loss_scale_that_the_plugin_would_overwrite(recipe):
         (of.external("torch.optim.RMSprop", 1e-3), {}, "use one of .*muon"),
         (of.lamb(backend="apex"), {}, "use backend='torch'"),
         (of.lion(), {"fsdp": "megatron"}, "not under FSDP"),
-        (of.lion(), {"tensor_model_parallel_size": 3}, "number of GPUs=8: the parallel sizes need a multiple of 6"),
     ],
 )
 def test_what_cannot_work_under_megatron(recipe, optim, change, message):

@@ -87,7 +87,7 @@ LLAMA = {
     "add_bias_linear": False,
     "share_embeddings_and_output_weights": False,
 }
-EXPERTS = LLAMA | {"num_moe_experts": 4, "moe_token_dispatcher_type": "alltoall", "moe_ffn_hidden_size": 24}
+EXPERTS = LLAMA | {"num_moe_experts": 4, "moe_ffn_hidden_size": 24}
 
 
 def gpt_model(**changes):

@@ -49,6 +49,12 @@ def _stop(process):
     process.join()
 
 
+def _shortened(error):
+    """The last frames, and the start of a message that may hold whole tensors."""
+    last = error.rfind('  File "')
+    return error[max(0, last - 1800) : last + 1000]
+
+
 def on_ranks(function, ranks=2, join_group=True, timeout=120):
     """Each rank's `function(rank)`. A rank that raises or hangs fails the test."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
@@ -65,6 +71,6 @@ def on_ranks(function, ranks=2, join_group=True, timeout=120):
                 break
             time.sleep(0.02)
         if codes != [0] * ranks:
-            errors = "\n".join(path.read_text()[-2500:] for path in Path(folder).glob("*.error"))
+            errors = "\n".join(_shortened(path.read_text()) for path in Path(folder).glob("*.error"))
             pytest.fail(f"exit codes {codes}\n{errors}", pytrace=False)
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(ranks)]

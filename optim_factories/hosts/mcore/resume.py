@@ -1,6 +1,5 @@
 """Makes the config win over a checkpoint of Megatron's own Adam or SGD, and refuses one that does not fit."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from optim_factories.runtime.group_settings import carry_rate, peak_of
 
 OURS = "written_by"
 """The key that marks the state of one of this package's optimizers."""
+_MASTERS, _BY_PLACE = "fp32_from_fp16_params", "masters_by_place"
 _LOGGED = {"pre_mult_lr": "lr", "pre_mult_wd": "weight_decay", "betas": "betas", "eps": "eps", "momentum": "momentum"}
 
 
@@ -59,8 +59,12 @@ class ResumeGuard:
         if is_loading and was_sharded and self._name == "megatron_sgd":
             raise other_optimizer(self._name)
         described = self._describe_shards(*args, is_loading=is_loading, **kwargs)
-        for holder in list(_holders_in(described)) if is_loading else ():
-            del holder["param_groups"]  # Megatron would merge them with the saved ones, whose number may differ
+        # A load merges lists with the first rank's saved ones, which differ by stage and by config.
+        for holder in _holders_in(described, "param_groups") if is_loading else ():
+            del holder["param_groups"]
+        for holder in _holders_in(described, _MASTERS):
+            groups = enumerate(holder.pop(_MASTERS))
+            holder[_BY_PLACE] = {(group, index): each for group, own in groups for index, each in enumerate(own)}
         return described
 
     def check_fits(self, saved: object) -> None:
@@ -73,10 +77,14 @@ class ResumeGuard:
     def load_state_dict(self, state_dict: Any) -> None:
         """Megatron would overwrite each group with the saved one of equal multipliers, so it gets today's instead."""
         self.check_fits(state_dict)
-        saved_groups, holders = _groups_in(state_dict), list(_holders_in(state_dict))
+        saved_groups, holders = _groups_in(state_dict), _holders_in(state_dict, "param_groups")
         counts = next(({"step": group["step"]} for group in saved_groups if group.get("step") is not None), {})
         for holder, part in zip(holders, (part for part in self._parts if part.optimizer), strict=False):
             holder["param_groups"] = [group | counts for group in part.optimizer.state_dict()["param_groups"]]
+        for holder in _holders_in(state_dict, _BY_PLACE):
+            holder[_MASTERS] = [[] for _ in self._optimizer.param_groups]
+            for (group, _), master in sorted(holder[_BY_PLACE].items()):
+                holder[_MASTERS][group].append(master)
         self._load(state_dict)
         carry_rates(saved_groups, self._optimizer.param_groups)
         pairs = zip(saved_groups[:1], self._optimizer.param_groups, strict=False)
@@ -92,21 +100,17 @@ def _add_momentum_buffers(optimizer: Optimizer, config: object) -> None:
                 optimizer.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
 
 
-def _holders_in(state: object) -> Iterator[dict[str, Any]]:
-    """Megatron nests the groups differently for each optimizer class and checkpoint format."""
+def _holders_in(state: object, key: str) -> list[dict[str, Any]]:
+    """The dicts that have the key. Megatron nests them differently for each optimizer class and checkpoint format."""
     if isinstance(state, dict):
-        if "param_groups" in state:
-            yield state
-        else:
-            keys = sorted((key for key in state if key != "param_state"), key=str)
-            yield from _holders_in([state[key] for key in keys])
-    elif isinstance(state, list):
-        for value in state:
-            yield from _holders_in(value)
+        if key in state:
+            return [state]
+        state = [state[name] for name in sorted(state, key=str) if name != "param_state"]
+    return [holder for value in state for holder in _holders_in(value, key)] if isinstance(state, list) else []
 
 
 def _groups_in(state: object) -> list[Group]:
-    return [group for holder in _holders_in(state) for group in holder["param_groups"]]
+    return [group for holder in _holders_in(state, "param_groups") for group in holder["param_groups"]]
 
 
 def _logged(group: Group) -> Group:
