@@ -9,8 +9,10 @@ TE_VERSIONS := 2.7.0 2.21.0
 TRITON_VERSIONS := 3.3.1 3.9.0
 CONTAINERS ?= 25.09 25.11 26.02
 CONTAINER_TESTS ?= not slurm
+# The other test files import NeMo, which those environments lack.
+HOST_TESTS := tests/hosts/test_contract.py tests/hosts/test_trainer.py tests/hosts/test_automodel.py tests/hosts/test_bridge.py
 
-.PHONY: install dev demo lint stubs test test-slow test-triton test-slurm test-containers bench
+.PHONY: install dev demo lint stubs test test-slow test-triton test-slurm test-containers test-hosts bench
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev
@@ -27,6 +29,10 @@ $(VENV)/.dev: $(VENV)/.installed requirements/test.txt requirements/test-no-deps
 	$(PIP) --no-deps --no-build-isolation --requirement requirements/test-no-deps.txt
 	$(foreach v,$(TE_VERSIONS),$(PIP) --no-deps --upgrade --target $(VENV)/te-source/$v transformer-engine==$v &&) true
 	$(foreach v,$(TRITON_VERSIONS),$(PIP) --no-deps --upgrade --target $(VENV)/triton/$v triton==$v &&) true
+	touch $@
+
+.hosts/%/.built: tests/containers/host pyproject.toml
+	tests/containers/host $* $(@D)
 	touch $@
 
 .twins/%/.built: tests/containers/twin pyproject.toml requirements/test-no-deps.txt
@@ -46,7 +52,7 @@ stubs: dev
 	$(BIN)/python tests/support/stubs.py
 
 test: dev
-	$(BIN)/pytest -m "not slow and not slurm and not triton"
+	$(BIN)/pytest -m "not slow and not slurm and not triton and not automodel and not bridge"
 
 test-slow: dev
 	$(BIN)/pytest -m slow
@@ -61,6 +67,10 @@ test-slurm: dev
 
 test-containers: $(CONTAINERS:%=.twins/%/.built)
 	$(foreach tag,$(CONTAINERS),.twins/$(tag)/bin/python -m pytest -m "$(CONTAINER_TESTS)" &&) true
+
+test-hosts: .hosts/automodel/.built .hosts/bridge/.built
+	.hosts/automodel/bin/python -m pytest -m "automodel or trainer" $(HOST_TESTS)
+	.hosts/bridge/bin/python -m pytest -m bridge $(HOST_TESTS)
 
 bench: dev
 	$(BIN)/python benchmarks/step_time.py

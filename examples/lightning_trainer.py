@@ -1,6 +1,5 @@
 """A factory on any Lightning Trainer. The schedule takes its length from the trainer."""
 
-import fiddle as fdl
 import lightning.pytorch as pl
 import torch
 
@@ -17,7 +16,7 @@ class Regression(pl.LightningModule):
 
 
 model = Regression()
-fdl.build(of.adamw(lr=0.1, lr_scheduler=of.linear())).connect(model)
+of.attach(of.adamw(lr=0.1, lr_scheduler=of.linear()), model)
 trainer = pl.Trainer(max_epochs=5, devices=1, logger=False, enable_checkpointing=False)
 trainer.fit(model, torch.utils.data.DataLoader(torch.randn(80, 8), batch_size=8))
-print(f"the last of {trainer.global_step} updates had lr {trainer.callback_metrics['lr']:.3f}")
+print(f"after {trainer.global_step} updates the rate is {trainer.optimizers[0].param_groups[0]['lr']:g}")

@@ -31,6 +31,7 @@ from optim_factories.factories.presets import (
 )
 from optim_factories.factories.registry import FACTORIES
 from optim_factories.factories.selection import load
+from optim_factories.hosts.attach import attach
 from optim_factories.hosts.plain import build, build_optimizer, build_scheduler, learning_rates
 from optim_factories.preflight.explain import Explanation, explain
 from optim_factories.preflight.plugin import CheckPlugin
@@ -39,7 +40,8 @@ from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, launch, raise_if_failed
 
 if TYPE_CHECKING:
-    from optim_factories.hosts.precision import ScaledFP16 as ScaledFP16
+    from optim_factories.factories.automodel import AutoModelOptimizer as AutoModelOptimizer
+    from optim_factories.hosts.lightning.precision import ScaledFP16 as ScaledFP16
     from optim_factories.runtime.scaler import LossScaler as LossScaler
 
 __all__ = [
@@ -58,6 +60,7 @@ __all__ = [
     "Span",
     "Step",
     "Update",
+    "attach",
     "build",
     "build_optimizer",
     "build_scheduler",
@@ -89,7 +92,11 @@ __all__ = [
 ]
 __all__ += generated.__all__
 
-_LAZY = {"LossScaler": "optim_factories.runtime.scaler", "ScaledFP16": "optim_factories.hosts.precision"}
+_LAZY = {
+    "AutoModelOptimizer": "optim_factories.factories.automodel",
+    "LossScaler": "optim_factories.runtime.scaler",
+    "ScaledFP16": "optim_factories.hosts.lightning.precision",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -65,7 +65,7 @@ _MOVED = {
     "modules.pytorch": {"PytorchModule": "hosts.nemo.pytorch.PytorchModule"},
     "modules.megatron": {"MegatronModule": "hosts.nemo.megatron.MegatronModule"},
     "modules.schedule": {"ScheduleModule": "hosts.nemo.schedule.ScheduleModule"},
-    "modules.precision": {"ScaledFP16": "hosts.precision.ScaledFP16"},
+    "modules.precision": {"ScaledFP16": "hosts.lightning.precision.ScaledFP16"},
 }
 
 

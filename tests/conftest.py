@@ -18,12 +18,15 @@ pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.cuda_libraries"]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
             item.add_marker(pytest.mark.skip(reason="needs the Triton that `make test-triton` puts on the path"))
+        for host, module in (("automodel", "nemo_automodel"), ("bridge", "megatron.bridge")):
+            if item.get_closest_marker(host) and host not in config.option.markexpr:  # asked for by name, it has to run
+                item.add_marker(pytest.mark.skip(reason=f"needs {module}, as in `make test-hosts`"))
         if item.get_closest_marker("slurm") and "OPTIM_TEST_CLUSTER" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the cluster that `make test-slurm` starts"))
 

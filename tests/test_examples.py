@@ -8,7 +8,7 @@ from optim_factories.cli import app
 
 PRINTS = {
     "plain_loop.py": "loss 0.00",
-    "lightning_trainer.py": "the last of 50 updates had lr 0.002",
+    "lightning_trainer.py": "after 50 updates the rate is 0",
     "parameter_groups.py": "layers.0.*, no_decay",
     "phases_in_tokens.py": "95,000 1e-05 phase 2: hold",
     "fp16_loss_scaling.py": "loss 0.00 at scale",

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -48,6 +48,15 @@ def is_a(subject: object, class_name: str) -> bool:
     return any(base.__name__ == class_name for base in getattr(cls, "__mro__", ()))
 
 
+def plain_containers(value: Any) -> Any:
+    """With OmegaConf's and Hydra's containers as lists and dicts, and their interpolations resolved."""
+    if type(value).__module__.startswith("omegaconf.") and isinstance(value, Iterable):
+        value = {key: value[key] for key in value} if isinstance(value, Mapping) else list(value)
+    if type(value) is dict:
+        return {key: plain_containers(item) for key, item in value.items()}
+    return type(value)(map(plain_containers, value)) if type(value) in (list, tuple) else value
+
+
 def read_call(source: Any) -> Call:
     if is_config(source):
         return _with_defaults(source.__fn_or_cls__, source.__arguments__)
@@ -66,4 +75,6 @@ def _with_defaults(target: Callable, given: Mapping[str, object]) -> Call:
         parameters = list(inspect.signature(target).parameters.values())
     except ValueError:  # built-ins have no signature
         parameters = []
-    return Call(target, {p.name: p.default for p in parameters if p.default is not p.empty} | dict(given))
+    return Call(
+        target, {p.name: p.default for p in parameters if p.default is not p.empty} | plain_containers(dict(given))
+    )

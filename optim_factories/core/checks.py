@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Optional, Union
 
-from optim_factories.core.calls import cached, read_call
+from optim_factories.core.calls import cached, plain_containers, read_call
 from optim_factories.core.errors import OptimConfigError, Report, suggest
 
 Check = Callable[[Any], object]
@@ -179,7 +179,7 @@ def check_fields(values: Mapping[str, Any], prefix: str, report: Report, checks:
     checked = {}
     for name, value in values.items():
         try:
-            checked[name] = checks[name](value) if name in checks else value
+            checked[name] = checks[name](plain_containers(value)) if name in checks else value
         except OptimConfigError as error:  # from inside a list of records
             for problem in error.problems:
                 report.error(prefix + name + problem.field, problem.value, problem.remedy)

@@ -18,6 +18,10 @@ SHARDED_BY_FSDP = (
     "it runs inside Megatron's distributed optimizer, not under FSDP or torch's DDP; turn those off, or use "
     "distributed_fused_adam"
 )
+ONLY_MEGATRONS_ADAM = dict.fromkeys(
+    ("use_precision_aware_optimizer", "optimizer_cpu_offload"),
+    "only Megatron's Adam has it; turn it off, or use distributed_fused_adam",
+)
 LOSS_SCALE_DEFAULTS = {
     "loss_scale": None,
     "initial_loss_scale": 2**32,

@@ -29,6 +29,8 @@ class Settings:
     schedule: ScheduleSettings
     groups: GroupSettings
     clip_grad: float | None
+    sets_clip: bool = False
+    """Whether the config decides on clipping, if only by turning it off with 0."""
 
     @property
     def norm_limit(self) -> float | None:
@@ -68,7 +70,8 @@ def resolve(config: object, report: Report, step_size: StepSize = None) -> Setti
         report.error("final_weight_decay", groups.final_weight_decay, remedy)
     if "lr" in optimizer.options:
         _warn_of_moved_floor(schedule, optimizer.lr, nemo_floor, report)
-    return Settings("megatron" if megatron else "pytorch", optimizer, schedule, groups, clip_grad or None)
+    path: Path = "megatron" if megatron else "pytorch"
+    return Settings(path, optimizer, schedule, groups, clip_grad or None, clip_grad is not None)
 
 
 def _warn_of_moved_floor(schedule: ScheduleSettings, peak: float, nemo_floor: float | None, report: Report) -> None:

@@ -93,7 +93,8 @@ def _finished(value: object, key: str) -> object:
     arguments = {str(k): v for k, v in value.items() if not str(k).startswith("_")}
     if "_target_" in value:
         try:
-            target = pkgutil.resolve_name(str(value["_target_"]))
+            target = value["_target_"]  # AutoModel has imported it already
+            target = target if callable(target) else pkgutil.resolve_name(str(target))
             if value.get("_call_") is False:
                 return target
             return (run.Partial if value.get("_partial_") else run.Config)(target, bind_args=False, **arguments)

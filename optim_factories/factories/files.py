@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from optim_factories.compat.versions import optional_library
+from optim_factories.core.calls import plain_containers
 from optim_factories.core.errors import refusal
 
 LARGEST_FILE = 256 * 1024
@@ -109,6 +110,7 @@ def save_config(config: run.Config, path: str | Path) -> None:
 
 
 def _plain(value: object, field: str) -> object:
+    value = plain_containers(value)
     if isinstance(value, fdl.Buildable):
         arguments = {key: _plain(item, f"{field}.{key}") for key, item in value.__arguments__.items()}
         if field.endswith(RECORD_LISTS):  # NeMo-Run's loader takes plain mappings in a list, but no configs

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, ParamSpec
 import nemo_run as run
 from nemo_run.config import get_type_namespace
 
-from optim_factories.core.calls import Function
+from optim_factories.core.calls import Function, plain_containers
 from optim_factories.core.checks import check_fields
 from optim_factories.core.curve import check_floor, needs_length, plan_curve
 from optim_factories.core.errors import OptimConfigError, Report
@@ -35,6 +35,10 @@ _PYTORCH_NAMESPACE = f"{_NEMO}.pytorch.PytorchOptimizerModule"
 
 EVERYWHERE = "Megatron, DDP, FSDP2"
 MEGATRON_ONLY = "Megatron; needs a GPU"
+_NOT_A_CLASS = (
+    ". It returns a config, for of.build or of.attach; in AutoModel's YAML, the _target_ is "
+    "optim_factories.AutoModelOptimizer"
+)
 _gathering: ContextVar[Report | None] = ContextVar("gathering", default=None)
 
 
@@ -66,9 +70,10 @@ def register(
     @functools.wraps(function)
     def factory(*args: object, **kwargs: object) -> run.Config:
         try:
-            given = signature.bind(*args, **kwargs).arguments
+            given = {name: plain_containers(value) for name, value in signature.bind(*args, **kwargs).arguments.items()}
         except TypeError as error:
-            raise TypeError(f"{function.__name__}(): {error}") from None
+            hint = _NOT_A_CLASS if "params" in kwargs else ""
+            raise TypeError(f"{function.__name__}(): {error}{hint}") from None
         gathering = _gathering.get()
         report = gathering or Report()
         checked = check_fields(given, "", report, function.checks)

@@ -61,7 +61,17 @@ def select(arguments: list[str], files: list[str], recipe: Callable[[], run.Part
 
 def load(path: str | os.PathLike) -> run.Config:
     """The optimizer config in a YAML, JSON or TOML file. It names code to import, so trust it as you would a script."""
-    selected = _read(os.fspath(path), [], [])
+    return _checked(_read(os.fspath(path), [], []))
+
+
+def load_section(optim: object) -> run.Config:
+    """From another tool's config, which holds a file's path or what one of our files has under `optim`."""
+    if isinstance(optim, str) and _FILE_NAME.fullmatch(optim):
+        return load(optim.removeprefix("@"))
+    return _checked(_applied(Selected("optim"), from_mapping(optim, "optim")))
+
+
+def _checked(selected: Selected) -> run.Config:
     if selected.optim is not None:
         with selected.report.collecting():
             resolve(selected.optim, selected.report, "not yet known")
@@ -71,9 +81,12 @@ def load(path: str | os.PathLike) -> run.Config:
 
 def _read(file: str | None, shared: list[str], own: list[str]) -> Selected:
     selected = Selected(" ".join(filter(None, (file, *own))))
+    assignments = _from_file(file, selected.report) if file else []
+    return _applied(selected, assignments + from_arguments(shared + own, selected.report))
+
+
+def _applied(selected: Selected, assignments: list[Assignment]) -> Selected:
     report, root = selected.report, run.Config(_selection)
-    assignments = _from_file(file, report) if file else []
-    assignments += from_arguments(shared + own, report)
     if any(assignment.key == "optim" for assignment in assignments):
         apply(root, [Assignment("max_steps", a.value) if a.key in _LENGTH_KEYS else a for a in assignments], report)
     elif not report.problems:

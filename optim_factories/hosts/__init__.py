@@ -1,1 +1,1 @@
-"""Adapters to the trainers that drive an optimizer. They know nothing of each other."""
+"""Adapters to the trainers that drive an optimizer. `lightning` and `mcore` are what two of them stand on."""

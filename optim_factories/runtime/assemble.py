@@ -17,6 +17,7 @@ from optim_factories.core.errors import Report, refusal
 from optim_factories.core.external import External
 from optim_factories.core.megatron import NEEDS_MEGATRON
 from optim_factories.core.resolve import Settings, resolve
+from optim_factories.core.settings import StepSize
 from optim_factories.groups.released import regrouped_names
 from optim_factories.groups.roles import entries_of, group_parameters
 
@@ -33,17 +34,17 @@ def with_built_conditions(settings: Settings) -> Settings:
     return replace(settings, groups=replace(groups, **conditions))
 
 
-def settings_to_build(config: object, report: Report) -> Settings:
+def settings_to_build(config: object, report: Report, step_size: StepSize = None) -> Settings:
     """For any host but Megatron."""
     check_age("torch", report)
-    settings = with_built_conditions(resolve(config, report))
+    settings = with_built_conditions(resolve(config, report, step_size))
     if settings.path == "megatron":
         raise refusal("optim", settings.optimizer.name, NEEDS_MEGATRON)
     return settings
 
 
-def assemble_optimizer(model: nn.Module, settings: Settings, report: Report) -> Optimizer:
-    """Concludes `report`."""
+def assemble_optimizer(model: nn.Module, settings: Settings, report: Report, empty_groups: bool = True) -> Optimizer:
+    """Concludes `report`. NeMo's own grouping can leave a group empty, which a flat checkpoint cannot hold."""
     # Configuring and checking need no executor, and so do without the time that they take to import.
     from optim_factories.runtime.create import create_optimizer
     from optim_factories.runtime.external import create_external
@@ -51,7 +52,7 @@ def assemble_optimizer(model: nn.Module, settings: Settings, report: Report) -> 
 
     report.raise_problems()
     entries, foreign = entries_of(model), settings.optimizer.foreign
-    groups = group_parameters(model, entries, settings, report)
+    groups = [group for group in group_parameters(model, entries, settings, report) if group["params"] or empty_groups]
     report.conclude()
     if isinstance(foreign, External):
         return create_external(groups, foreign, settings.clip_grad)

@@ -160,6 +160,18 @@ class ManagedOptimizer(ConfiguredOptimizer):
                 work += [(executor, each) for each in executor.prepare(batch.pick(alike))]
         return work
 
+    @torch.no_grad()
+    def make_missing_state(self) -> None:
+        """For parameters that have had no gradient yet, where a checkpoint has to hold the same keys every time."""
+        for index, group in enumerate(self.param_groups):
+            grads = {param: param.grad for param in group["params"] if not self.state.get(param)}
+            for param in grads:
+                param.grad = torch.zeros_like(param)
+            if grads:
+                self._prepare(index, group | {"params": list(grads)})
+            for param, grad in grads.items():
+                param.grad = grad
+
     def _only_makes_state(self, work: Work) -> bool:
         """torch.distributed.checkpoint makes the state by a step with a rate and gradients of 0. torch's optimizers
         count that step, and so do their equals here. In others it would pass for a first gradient."""

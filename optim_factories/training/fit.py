@@ -16,7 +16,7 @@ from nemo.lightning.pytorch.optim import PytorchOptimizerModule
 from optim_factories.core.errors import Report
 from optim_factories.core.log import logger
 from optim_factories.core.megatron import NEEDS_MEGATRON
-from optim_factories.hosts.precision import ScaledFP16
+from optim_factories.hosts.lightning.precision import ScaledFP16
 from optim_factories.preflight.job import Job, check_ranks
 from optim_factories.runtime.assemble import built
 from optim_factories.runtime.scaler import LossScaler

@@ -222,15 +222,24 @@ def test_a_megatron_checkpoints_context():
     assert (optim.config.lr, optim.lr_scheduler.warmup_steps, optim.lr_scheduler.max_steps) == (1e-2, 2, 8)
 
 
+# None is 1 too, unless a recipe says how many GPUs it has.
+SAME_DEFAULT = {"world_size keyword_only 1": "world_size keyword_only None", "--world-size 1": "--world-size None"}
+
+
+def test_the_default_world_size_is_still_one():
+    config, model = of.adamw(), torch.nn.Linear(8, 8)
+    assert of.explain(config, model, 10) == of.explain(config, model, 10, world_size=1)
+
+
 @pytest.mark.parametrize("name", PUBLIC["signatures"])
 def test_a_released_signature_only_grows_at_its_end(name):
     released, now = PUBLIC["signatures"][name], surface.signature(name)
     positional = [argument for argument in released if argument.split()[1] != "keyword_only"]
     assert now[: len(positional)] == positional
-    assert set(released) <= set(now)
+    assert {SAME_DEFAULT.get(argument, argument) for argument in released} <= set(now)
     assert not [argument for argument in set(now) - set(released) if argument.endswith(" required")]
 
 
 def test_released_flags_remain():
     for name, flags in PUBLIC["flags"].items():
-        assert set(flags) <= set(surface.flags()[name])
+        assert {SAME_DEFAULT.get(flag, flag) for flag in flags} <= set(surface.flags()[name])

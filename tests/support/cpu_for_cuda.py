@@ -1,6 +1,7 @@
 """Sends Megatron's CUDA calls to the CPU. Its logic is real; its fused kernels and NCCL are not exercised."""
 
 import contextlib
+import sys
 from unittest import mock
 
 import torch
@@ -20,7 +21,6 @@ def on_cpu(function):
 def redirect_cuda():
     """For the rest of the process, so call it only in a forked rank."""
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from nemo.lightning.io import pl as nemo_checkpoints
 
     for name in ("tensor", "zeros", "ones", "empty", "empty_like", "arange", "full"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
@@ -34,7 +34,8 @@ def redirect_cuda():
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.get_device_capability = lambda *args: (9, 0)
-    nemo_checkpoints._fix_tensors_device = lambda checkpoint: checkpoint
+    if nemo_checkpoints := sys.modules.get("nemo.lightning.io.pl"):
+        nemo_checkpoints._fix_tensors_device = lambda checkpoint: checkpoint
     torch.cuda.synchronize = torch.Tensor.record_stream = lambda *args, **kwargs: None
     torch.cuda.Stream = torch.cuda.current_stream = mock.MagicMock()
     torch.cuda.stream = CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()

@@ -9,7 +9,7 @@ from torch import nn
 
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.log import log_resume_changes
-from optim_factories.core.megatron import SHARDED_BY_FSDP
+from optim_factories.core.megatron import ONLY_MEGATRONS_ADAM, SHARDED_BY_FSDP
 from optim_factories.hosts.mcore.groups import MegatronGroups
 from optim_factories.hosts.mcore.layout import descriptions_in
 from optim_factories.hosts.mcore.resume import OURS, ResumeGuard, carry_rates, other_optimizer
@@ -24,7 +24,6 @@ from optim_factories.runtime.checkpoint import (
 )
 
 _get_megatron_optimizer = mcore.get_megatron_optimizer
-_ONLY_MEGATRONS_ADAM = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
 
 
 def create_optimizer(config: Any, chunks: list[nn.Module], groups: MegatronGroups, **options: object) -> Any:
@@ -45,9 +44,9 @@ def _check_setup(config: Any, chunks: list[nn.Module], name: str) -> None:
     ddp = getattr(chunks[0], "ddp_config", None)
     if getattr(ddp, "use_megatron_fsdp", False) or not getattr(ddp, "use_distributed_optimizer", False):
         report.error("optim", name, SHARDED_BY_FSDP)
-    for option in _ONLY_MEGATRONS_ADAM:
+    for option, remedy in ONLY_MEGATRONS_ADAM.items():
         if getattr(config, option):
-            report.error(option, True, "only Megatron's Adam has it; turn it off, or use distributed_fused_adam")
+            report.error(option, True, remedy)
     report.raise_problems()
 
 

@@ -25,10 +25,10 @@ from optim_factories.core.megatron import (
 )
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
+from optim_factories.hosts.lightning.length import step_size_of, trainer_of
 from optim_factories.hosts.mcore.groups import group_for_megatron
 from optim_factories.hosts.mcore.optimizer import create_optimizer
 from optim_factories.hosts.nemo.common import RateKeeper, checked_settings
-from optim_factories.hosts.nemo.length import step_size_of, trainer_of
 from optim_factories.hosts.nemo.megatron_resume import RunRecord
 from optim_factories.hosts.nemo.schedule import flat_schedule
 

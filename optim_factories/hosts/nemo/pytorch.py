@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.resolve import resolve
+from optim_factories.hosts.lightning.length import step_size_of, trainer_of
 from optim_factories.hosts.nemo.common import RateKeeper, checked_settings
-from optim_factories.hosts.nemo.length import step_size_of, trainer_of
 from optim_factories.hosts.nemo.schedule import flat_schedule
 from optim_factories.runtime.assemble import assemble_optimizer
 from optim_factories.runtime.create import require_backend

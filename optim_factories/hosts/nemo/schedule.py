@@ -9,12 +9,11 @@ from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, LRSchedulerMo
 from torch.optim import Optimizer
 
 from optim_factories.core.calls import Call
-from optim_factories.core.curve import needs_length, plan_curve
 from optim_factories.core.errors import Report
-from optim_factories.core.log import logger
 from optim_factories.core.schedule import SCHEDULES, Schedule
 from optim_factories.core.settings import ScheduleSettings, resolve_schedule, warn_of_unset_warmup
-from optim_factories.hosts.nemo.length import count_ticks, step_size_of, trainer_of
+from optim_factories.hosts.lightning.length import step_size_of, trainer_of
+from optim_factories.hosts.lightning.schedule import catch_up, schedule_for
 from optim_factories.runtime.scheduler import ScheduledLR
 
 
@@ -63,29 +62,15 @@ class ScheduleModule(LRSchedulerModule):
         report.raise_problems()
         if hasattr(optimizer, "mcore_optimizer"):
             warn_of_unset_warmup(settings, report)
-        assert settings.shape is not None
-        ramps_decay = any("final_weight_decay" in group for group in optimizer.param_groups)
-        needed = needs_length(settings.shape, ramps_decay)
-        run_steps = count_ticks(trainer, settings.interval, settings.frequency, needed or settings.has_warmup)
-        curve = plan_curve(settings.shape, _peak_of(optimizer, settings), run_steps, report, ramps_decay)
-        report.conclude()
-        assert curve is not None
-        if needed:
-            logger.info("The %s schedule spans the run: %d %ss.", self.name, run_steps, settings.interval)
-
-        self._record(settings, curve.facts)
+        entry = schedule_for(trainer, optimizer, settings, _peak_of(optimizer, settings), report)
+        self._built = entry["scheduler"]
+        self._record(settings, entry["scheduler"].curve.facts)
         recorded = getattr(getattr(getattr(trainer, "lightning_module", None), "__io__", None), "optim", None)
         if isinstance(recorded, fdl.Config) and getattr(recorded, "lr_scheduler", None) is not None:
             recorded.lr_scheduler = self.__io__
         if trainer is not None and self not in trainer.callbacks:
             trainer.callbacks.append(self)
-        self._built = ScheduledLR(optimizer, curve)
-        self._built.checks_pace = trainer is None  # a trainer steps it as it is told to here
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": self._built, "interval": settings.interval, "frequency": settings.frequency},
-            "monitor": settings.shape.monitor,
-        }
+        return {"optimizer": optimizer, "lr_scheduler": entry, "monitor": settings.shape and settings.shape.monitor}
 
     def _drop_assignments_by_strategy(self, trainer: Trainer, report: Report) -> None:
         """The trainer is asked directly, which also covers runs defined by epochs."""
@@ -96,10 +81,7 @@ class ScheduleModule(LRSchedulerModule):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._built is not None and not self._built.was_loaded and trainer.global_step > 0:
-            # The checkpoint came from a run with no schedule.
-            settings = resolve_schedule(self, Report())
-            done = trainer.global_step if settings.interval == "step" else trainer.current_epoch
-            self._built.catch_up(done // settings.frequency)
+            catch_up(self._built, trainer, resolve_schedule(self, Report()))
 
     def _record(self, settings: ScheduleSettings, values: Mapping[str, object]) -> None:
         """A checkpoint's context must load without this package, and only the cosine has a twin in NeMo."""

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
-
+from optim_factories.core.calls import is_a
 from optim_factories.core.settings import StepSize, step_size_in
 
 
@@ -16,13 +14,13 @@ def trainer_of(model: object) -> Any:
         return None
 
 
-def step_size_of(trainer: Trainer) -> StepSize:
+def step_size_of(trainer: Any) -> StepSize:
     sampler = getattr(getattr(trainer, "strategy", None), "data_sampler", None)
     sources = (sampler, getattr(trainer, "datamodule", None), getattr(trainer, "lightning_module", None))
     return next(filter(None, map(step_size_in, sources)), None)
 
 
-def count_ticks(trainer: Trainer, interval: str, frequency: int, may_load_data: bool) -> int | None:
+def count_ticks(trainer: Any, interval: str, frequency: int, may_load_data: bool) -> int | None:
     """With the defaults, the run's optimizer updates. None if the run has no known end."""
     max_steps = getattr(trainer, "max_steps", -1)
     by_epochs = getattr(trainer, "max_epochs", None) not in (None, -1)
@@ -41,8 +39,8 @@ def count_ticks(trainer: Trainer, interval: str, frequency: int, may_load_data: 
     return max(1, _count_over_epochs(trainer, int(batches), interval, frequency))
 
 
-def _count_over_epochs(trainer: Trainer, batches: int, interval: str, frequency: int) -> int:
-    varying = next((c for c in vars(trainer)["callbacks"] if isinstance(c, GradientAccumulationScheduler)), None)
+def _count_over_epochs(trainer: Any, batches: int, interval: str, frequency: int) -> int:
+    varying = next((c for c in vars(trainer)["callbacks"] if is_a(c, "GradientAccumulationScheduler")), None)
     updates_left = math.inf if trainer.max_steps < 0 else trainer.max_steps
     epochs = ticks = 0
     while updates_left > 0 and epochs != trainer.max_epochs:

@@ -1,0 +1,41 @@
+"""`attach`, which finds a host's adapter. A host's library is imported only when one of its objects arrives."""
+
+import importlib
+from typing import Any
+
+import nemo_run as run
+
+from optim_factories.core.errors import refusal
+from optim_factories.runtime.assemble import built
+
+_ADAPTERS = {
+    ("transformers", "Trainer"): "transformers",
+    ("lightning", "LightningModule"): "lightning.module",
+    ("pytorch_lightning", "LightningModule"): "lightning.module",
+    ("megatron", "ConfigContainer"): "bridge",
+}
+
+
+def attach(config: run.Config, host: Any) -> None:
+    """Make `host` train with the config's optimizer, schedule and groups. Call it before training starts.
+
+    `host` is a transformers `Trainer`, a `LightningModule` or Megatron-Bridge's `ConfigContainer`.
+    """
+    if ("nemo", "OptimizerModule") in _classes_of(getattr(host, "optim", None)):  # one of NeMo's models
+        host.optim = built(config)
+        host.optim.connect(host)
+        return
+    adapter = next((_ADAPTERS[key] for key in _classes_of(host) if key in _ADAPTERS), None)
+    if adapter is None:
+        remedy = (
+            "pass a transformers Trainer, a LightningModule (not its Trainer) or Megatron-Bridge's ConfigContainer; "
+            "a NeMo recipe takes `recipe.optim = config`, and a plain loop `of.build(config, model)`"
+        )
+        raise refusal("host", type(host).__name__, remedy)
+    # A later edit of the config would bypass the checks, and would reach every host that it was attached to.
+    own = config.clone() if isinstance(config, run.Config) else config
+    importlib.import_module(f"{__package__}.{adapter}").attach(own, host)
+
+
+def _classes_of(subject: object) -> list[tuple[str, str]]:
+    return [(cls.__module__.partition(".")[0], cls.__name__) for cls in type(subject).__mro__]

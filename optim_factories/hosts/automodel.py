@@ -1,0 +1,114 @@
+"""A config as the optimizer and the schedule of NeMo AutoModel's own recipes. Imports nemo_automodel."""
+
+import json
+import math
+import traceback
+from typing import Any
+
+from nemo_automodel.components.optim.optimizer import OptimizerConfig
+from nemo_automodel.components.optim.scheduler import OptimizerParamScheduler
+from torch import nn
+from torch.optim import Optimizer
+
+from optim_factories.core.calls import is_a
+from optim_factories.core.errors import OptimConfigError, Report, refusal
+from optim_factories.core.resolve import Settings
+from optim_factories.hosts.contract import settle_clip, unclipped, warn_of_overrides
+from optim_factories.runtime.assemble import assemble_optimizer, curve_per_update, settings_to_build
+from optim_factories.runtime.optimizer import ManagedOptimizer, optimizer_class
+from optim_factories.runtime.scheduler import ScheduledLR
+
+_CLIP = "clip_grad_norm.max_norm"
+
+
+class Adapter(OptimizerConfig):
+    def __init__(self, config: object) -> None:
+        super().__init__()
+        report = Report()
+        self._settings = settings_to_build(config, report)
+        report.conclude()
+
+    def build(self, model: Any, *, device_mesh: object = None, is_peft: bool = False) -> list[Optimizer]:
+        recipe, settings, report = _calling_recipe(), self._settings, Report()
+        if is_a(getattr(recipe, "distributed_config", None), "MegatronFSDPConfig"):
+            report.error("distributed.strategy", "megatron_fsdp", "it flattens the parameters; use fsdp2 or ddp")
+        if hasattr(model, "parts"):
+            _check_fits_stages(settings, report)
+        if section := recipe.cfg.get("lr_scheduler", None):
+            warn_of_overrides({f"lr_scheduler.{key}": value for key, value in section.to_dict().items()}, report)
+        report.conclude()
+
+        limit = settle_clip(settings, _CLIP, recipe.max_grad_norm, recipe.cfg.get(_CLIP, None) is None)
+        recipe.max_grad_norm = limit or math.inf  # 0 would zero every gradient
+        recipe.cfg.lr_scheduler = _ScheduleBuilder(settings)
+        return [_optimizer_for(part, settings) for part in getattr(model, "parts", [model])]
+
+    def build_from_param_groups(self, *_: object, **__: object) -> Optimizer:
+        raise _other_recipe("one that makes its own parameter groups")
+
+
+def _calling_recipe() -> Any:
+    """The YAML's `lr_scheduler` takes no `_target_`, and `build` is not given the recipe that holds it and the clip."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    recipe: Any = next((caller for caller in callers if is_a(caller, "BaseRecipe")), None)
+    if not hasattr(recipe, "max_grad_norm") or not is_a(recipe.cfg, "RecipeConfig"):
+        raise _other_recipe(type(recipe).__name__)
+    return recipe
+
+
+def _other_recipe(name: str) -> OptimConfigError:
+    remedy = "use AutoModel's recipe for language, vision-language or sequence-classification models, or of.build"
+    return refusal("recipe", name, remedy)
+
+
+def _check_fits_stages(settings: Settings, report: Report) -> None:
+    """Each pipeline stage gets an optimizer of its own, which sees nothing of the others."""
+    remedy = "it needs the whole model, and a pipeline stage holds a part; set distributed.pp_size to 1"
+    for name in ("param_rules", "layer_decay"):
+        if value := getattr(settings.groups, name):
+            report.error(name, value, remedy)
+    if (update := settings.optimizer.update) and (update.matrix_key or update.own_clip):
+        report.error("optim", update.name, remedy)
+
+
+def _optimizer_for(model: nn.Module, settings: Settings) -> Optimizer:
+    optimizer = assemble_optimizer(model, unclipped(settings), Report(), empty_groups=False)
+    if isinstance(optimizer, ManagedOptimizer):
+        # For a subclass of torch's, AutoModel would invent the state to load into, and leave out the master weights.
+        optimizer.__class__ = optimizer_class(optimizer.update_class)
+        optimizer.register_state_dict_pre_hook(ManagedOptimizer.make_missing_state)  # type: ignore[arg-type]
+    return optimizer
+
+
+class _ScheduleBuilder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def build(self, optimizers: list[Optimizer], steps: Any) -> list["_Scheduler"]:
+        by_epochs, report = steps.epoch_len and steps.num_epochs * steps.epoch_len, Report()
+        known = [length for length in (steps.max_steps, by_epochs) if length and length < _ENDLESS]
+        curve = curve_per_update(self._settings, min(known, default=None), report)
+        report.conclude()
+        return [_Scheduler(ScheduledLR(optimizer, curve)) for optimizer in optimizers]
+
+
+_ENDLESS = 2**63 - 1  # the max_steps of a run that was given none
+
+
+class _Scheduler(OptimizerParamScheduler):
+    """AutoModel saves only a subclass of its own, and loads only if the keys are those that were saved."""
+
+    def __init__(self, scheduler: ScheduledLR) -> None:
+        self._scheduler, self.optimizer = scheduler, scheduler.optimizer
+
+    def __repr__(self) -> str:
+        return str(self._scheduler.curve.facts)
+
+    def step(self, increment: int) -> None:
+        self._scheduler.move_to(self._scheduler.last_epoch + increment)
+
+    def state_dict(self) -> dict[str, str]:
+        return {"state": json.dumps(self._scheduler.state_dict())}
+
+    def load_state_dict(self, state_dict: dict[str, str]) -> None:
+        self._scheduler.load_state_dict(json.loads(state_dict["state"]))

@@ -1,0 +1,184 @@
+"""`attach` for Megatron-Bridge's ConfigContainer. Imports megatron.bridge."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatron.bridge.training import optim as bridge
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import nn
+from torch.optim import Optimizer
+
+from optim_factories.core.calls import is_config, read_call
+from optim_factories.core.checks import check_fields
+from optim_factories.core.curve import Curve
+from optim_factories.core.errors import Report, refusal
+from optim_factories.core.log import logger, same_value
+from optim_factories.core.megatron import CHECKS, LOSS_SCALE_DEFAULTS, ONLY_MEGATRONS_ADAM, check_runs_under_megatron
+from optim_factories.core.resolve import Settings, resolve
+from optim_factories.core.settings import StepSize
+from optim_factories.hosts.contract import changed_fields, settle_clip, warn_of_overrides
+from optim_factories.hosts.mcore.groups import MegatronGroups, group_for_megatron
+from optim_factories.hosts.mcore.optimizer import create_optimizer
+from optim_factories.runtime.assemble import curve_per_update, with_built_conditions
+from optim_factories.runtime.scheduler import ScheduledLR
+
+_OURS = "optim_factories"
+_REPLACED = {
+    "optimizer": (
+        *("optimizer", "lr", "min_lr", "decoupled_lr", "decoupled_min_lr", "weight_decay", "apply_wd_to_qk_layernorm"),
+        *("adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "decoupled_weight_decay"),
+    ),
+    "scheduler": (
+        *("lr_decay_style", "lr_decay_iters", "lr_decay_samples", "lr_wsd_decay_iters", "lr_wsd_decay_samples"),
+        *("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction", "lr_warmup_init"),
+        *("start_weight_decay", "end_weight_decay", "weight_decay_incr_style", "no_weight_decay_cond_type"),
+    ),
+}
+_SETTLED_ELSEWHERE = ("clip_grad", "bf16", "fp16", "params_dtype", *LOSS_SCALE_DEFAULTS)
+_FLATTENS = "it shards the optimizer in another way; turn it off"
+_REFUSED = {
+    "model.use_mup": "its rates would be lost; turn it off, and give them as param_rules",
+    "dist.use_decentralized_pg": "the groups are formed over Megatron's global process groups; turn it off",
+    "dist.use_megatron_fsdp": _FLATTENS,
+    "ddp.use_megatron_fsdp": _FLATTENS,
+    "dist.use_torch_fsdp2": _FLATTENS,
+    "optimizer.use_layer_wise_distributed_optimizer": _FLATTENS,
+    "optimizer.optimizer_cuda_graph": "a captured step would keep its first decay and count; turn it off",
+}
+
+
+def attach(config: object, container: Any) -> None:
+    if not hasattr(bridge, "_get_scheduler"):
+        raise refusal("installed megatron-bridge", bridge.__name__, "it builds its schedule in an unknown way; use 0.6")
+    _configure(config, container, "not yet known")
+    # Not a field, so that the run_config.yaml in a checkpoint opens without this package.
+    container.optimizer.provide = functools.partial(_provide, config, container)
+
+
+def _configure(config: object, container: Any, step_size: StepSize) -> Settings:
+    """Checks both, and writes what Bridge reads before it asks for the optimizer. It runs again on the worker."""
+    report = Report()
+    settings = with_built_conditions(resolve(config, report, step_size))
+    refused = dict(_REFUSED)
+    if settings.path != "megatron":
+        check_runs_under_megatron(settings.optimizer, report)
+        refused |= {f"optimizer.{name}": remedy for name, remedy in ONLY_MEGATRONS_ADAM.items()}
+        if container.checkpoint.non_persistent_ckpt_type == "local":
+            report.error("checkpoint.non_persistent_ckpt_type", "local", "only Megatron's Adam has it; use 'global'")
+    for path, remedy in refused.items():
+        section, name = path.split(".")
+        if value := getattr(getattr(container, section), name, None):
+            report.error(path, value, remedy)
+    report.raise_problems()
+
+    decay = settings.optimizer.weight_decay
+    ours: dict[str, dict[str, object]] = {
+        "optimizer": _optimizer_fields(config, settings),
+        "scheduler": {"start_weight_decay": decay, "end_weight_decay": decay},
+    }
+    overridden = {}
+    for section, values in ours.items():
+        fields, names = getattr(container, section), (*_REPLACED[section], *values)
+        for name, value in changed_fields(fields, names).items():
+            if not same_value(value, values.get(name)) and not _was_derived(container, name):
+                overridden[f"{section}.{name}"] = value
+        vars(fields).update(
+            {f.name: f.default for f in dataclasses.fields(fields) if f"{section}.{f.name}" in overridden}
+        )
+        vars(fields).update(values)
+    container.ddp.use_distributed_optimizer = container.optimizer.use_distributed_optimizer
+    if type(provider := container.optimizer_config_override_provider).__name__ != "OptimizerConfigOverrideProvider":
+        overridden["optimizer_config_override_provider"] = type(provider).__name__
+        container.optimizer_config_override_provider = bridge.OptimizerConfigOverrideProvider()
+    warn_of_overrides(overridden, report)
+    report.conclude()
+    return settings
+
+
+def _was_derived(container: Any, name: str) -> bool:
+    """Bridge's own validation fills in the length."""
+    lengths = (container.train.train_iters, container.train.train_samples, container.scheduler.max_steps)
+    return name in ("lr_decay_iters", "lr_decay_samples") and getattr(container.scheduler, name) in lengths
+
+
+def _optimizer_fields(config: object, settings: Settings) -> dict[str, object]:
+    optimizer = settings.optimizer
+    fields = {"lr": optimizer.lr, "weight_decay": optimizer.weight_decay, "use_distributed_optimizer": True}
+    if settings.path == "megatron":
+        own = read_call(config).arguments["config"]
+        given = own.__arguments__ if is_config(own) else changed_fields(own, vars(own))
+        fields |= {k: v for k, v in check_fields(given, "", Report(), CHECKS).items() if k not in _SETTLED_ELSEWHERE}
+    return fields | {"min_lr": 0.0}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    groups: MegatronGroups
+    curve: Curve
+    batch_size: int
+
+
+def _provide(config: object, container: Any, model_chunks: list[nn.Module], **options: object) -> Any:
+    # By default Bridge drops every logger's warnings, and ours say what became of the user's settings.
+    logger.filters[:] = [each for each in logger.filters if getattr(each, "__name__", "") != "warning_filter"]
+    train, report = container.train, Report()
+    step_size: StepSize = "grows" if train.rampup_batch_size else train.global_batch_size * container.model.seq_length
+    settings = _configure(config, container, step_size)
+    curve = curve_per_update(settings, container.scheduler.max_steps or train.train_iters, report)
+    groups = group_for_megatron(model_chunks, settings, report)
+    report.conclude()
+    groups = replace(groups, kinds=groups.kinds[::-1])  # Bridge logs the last group's rate, so that is the default one
+    fields = container.optimizer
+    is_default = not changed_fields(fields, ("clip_grad",))
+    limit = settle_clip(settings, "optimizer.clip_grad", fields.clip_grad, is_default)
+    own_clip = getattr(settings.optimizer.update, "own_clip", None)
+    fields.clip_grad = min(filter(None, (limit, own_clip)), default=0.0)
+    optimizer = create_optimizer(fields, model_chunks, groups, **options)
+    setattr(optimizer, _OURS, _Plan(groups, curve, train.global_batch_size))
+    if not isinstance(bridge._get_scheduler, functools.partial):  # it has no public seam for a scheduler
+        bridge._get_scheduler = functools.partial(_get_scheduler, bridge._get_scheduler)
+    return optimizer
+
+
+def _get_scheduler(stock: Callable, optimizer_config: object, scheduler_config: object, optimizer: Any) -> Any:
+    scheduler, plan = stock(optimizer_config, scheduler_config, optimizer), getattr(optimizer, _OURS, None)
+    return scheduler if plan is None else _Scheduler(scheduler, plan)
+
+
+class _Groups(Optimizer):
+    """Megatron's optimizer as a torch scheduler wants it. A load replaces its groups, so they are read afresh."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    param_groups = property(operator.attrgetter("_optimizer.param_groups"))
+    reports_changes = True
+
+
+class _Scheduler(OptimizerParamScheduler):
+    """Bridge's counts the samples of successful updates. That count is kept, and the curve follows the attempts."""
+
+    def __init__(self, stock: Any, plan: _Plan) -> None:
+        self.__dict__.update(vars(stock))
+        plan.groups.write_values(self.optimizer.param_groups)
+        self._curve, self._batch_size = ScheduledLR(_Groups(self.optimizer), plan.curve), plan.batch_size
+        self._update, self.optimizer.step = self.optimizer.step, self._update_and_advance
+
+    def _update_and_advance(self) -> object:
+        result = self._update()
+        self._curve.move_to(self._curve.last_epoch + 1)
+        return result
+
+    def step(self, increment: int) -> None:
+        self.num_steps += increment
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {_OURS: self._curve.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.num_steps = state_dict["num_steps"]
+        self._curve.load_state_dict(state_dict.get(_OURS) or {"last_epoch": self.num_steps // self._batch_size})

@@ -1,0 +1,48 @@
+"""What every host does alike where its own settings meet the config's."""
+
+import dataclasses
+import math
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Any
+
+from optim_factories.core.errors import Report
+from optim_factories.core.log import logger, same_value
+from optim_factories.core.resolve import Settings
+
+
+def settle_clip(settings: Settings, field: str, hosts: float | None, is_default: bool) -> float | None:
+    """The gradient norm to clip at, or None. `hosts` is the value of the host's `field`; 0 and infinity mean none."""
+    ours, theirs = settings.clip_grad, hosts if hosts and math.isfinite(hosts) else None
+    if not settings.sets_clip:
+        limit, cause = theirs, f"{field}={hosts} decides, since clip_grad is not set"
+    elif is_default:
+        limit, cause = ours, f"clip_grad={ours or 0:g} replaces the default {field}={hosts}"
+    else:
+        limit = min(filter(None, (ours, theirs)), default=None)
+        cause = f"clip_grad={ours or 0:g} and {field}={hosts} are both set, and the smaller limit decides"
+    logger.info("Gradients are %s: %s.", f"clipped at {limit:g}" if limit else "not clipped", cause)
+    return limit
+
+
+def unclipped(settings: Settings) -> Settings:
+    """For a host that does the clipping: it takes the norm anyway, to log it, and sees all stages of the model."""
+    return replace(settings, clip_grad=None)
+
+
+def changed_fields(arguments: Any, names: Container[str]) -> dict[str, object]:
+    """Those of a dataclass's named fields that are not at their defaults."""
+    changed = {}
+    for field in dataclasses.fields(arguments):
+        if field.name in names:
+            value = getattr(arguments, field.name)
+            default = None if field.default is dataclasses.MISSING else field.default
+            if not same_value(value, default) and (value or default):
+                changed[field.name] = getattr(value, "value", value)  # an enum shows as its text
+    return changed
+
+
+def warn_of_overrides(overridden: Mapping[str, object], report: Report) -> None:
+    if overridden:
+        shown = ", ".join(f"{name}={value}" for name, value in overridden.items())
+        report.warn(f"The optimizer config overrides {shown}. To keep such a setting, move it into the config.")

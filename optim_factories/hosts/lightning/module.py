@@ -1,0 +1,56 @@
+"""`attach` for a LightningModule, with no NeMo import."""
+
+import functools
+from typing import Any
+
+from torch.optim import Optimizer
+
+from optim_factories.core.calls import is_a
+from optim_factories.core.errors import Report
+from optim_factories.core.settings import ScheduleSettings
+from optim_factories.hosts.contract import settle_clip, warn_of_overrides
+from optim_factories.hosts.lightning.length import step_size_of, trainer_of
+from optim_factories.hosts.lightning.schedule import catch_up, schedule_for
+from optim_factories.runtime.assemble import assemble_optimizer, built, settings_to_build
+from optim_factories.runtime.scheduler import ScheduledLR
+
+_OTHER_STRATEGIES = {
+    "DeepSpeedStrategy": "DeepSpeed flattens the parameters and keeps its own optimizer state; use DDP or FSDP2",
+    "MegatronStrategy": "it needs NeMo's optimizer module; call fdl.build(config).connect(model) instead",
+}
+
+
+def attach(config: object, module: Any) -> None:
+    report = Report()
+    settings_to_build(config, report, "not yet known")
+    report.raise_problems()
+    report = Report()  # the config's own warnings wait for the run
+    if (own := type(module).configure_optimizers.__qualname__) != "LightningModule.configure_optimizers":
+        warn_of_overrides({"configure_optimizers": own}, report)
+    report.conclude()
+    vars(module)["configure_optimizers"] = functools.partial(_configure, config, module)  # unlike a closure, it pickles
+
+
+def _configure(config: object, module: Any) -> dict[str, Any]:
+    trainer, report = trainer_of(module), Report()
+    settings = settings_to_build(config, report, step_size_of(trainer))
+    for name, remedy in _OTHER_STRATEGIES.items():
+        if is_a(getattr(trainer, "strategy", None), name):
+            report.error("strategy", name, remedy)
+    optimizer = assemble_optimizer(module, settings, report)
+    if getattr(trainer, "gradient_clip_algorithm", None) != "value":
+        limit = getattr(trainer, "gradient_clip_val", None)
+        settle_clip(settings, "gradient_clip_val", limit, limit is None)  # both clip, which comes to the same
+    if settings.schedule.foreign is not None:
+        return built(settings.schedule.foreign).scheduler(module, optimizer)
+    entry = schedule_for(trainer, optimizer, settings.schedule, settings.optimizer.lr, Report())
+    if trainer is not None:
+        hook = functools.partial(_after_load, entry["scheduler"], trainer, settings.schedule)
+        optimizer.register_load_state_dict_post_hook(hook)
+    return {"optimizer": optimizer, "lr_scheduler": entry}
+
+
+def _after_load(scheduler: ScheduledLR, trainer: Any, settings: ScheduleSettings, _: Optimizer) -> None:
+    checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+    if checkpoint and not checkpoint.get("lr_schedulers"):
+        catch_up(scheduler, trainer, settings)

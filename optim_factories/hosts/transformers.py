@@ -1,0 +1,101 @@
+"""`attach` for transformers' Trainer, 4.53 to 5.x."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from transformers import TrainerCallback
+
+from optim_factories.core.errors import Report
+from optim_factories.core.resolve import Settings
+from optim_factories.hosts.contract import changed_fields, settle_clip, unclipped, warn_of_overrides
+from optim_factories.runtime.assemble import assemble_optimizer, curve_per_update, settings_to_build
+from optim_factories.runtime.scheduler import ScheduledLR
+
+_REPLACED_ARGUMENTS = (
+    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("optim", "optim_args", "optim_target_modules", "adafactor"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
+)
+_REPLACED_OBJECTS = ("optimizer", "lr_scheduler", "optimizer_cls_and_kwargs")
+_REPLACED_METHODS = ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler")
+_SHARDERS = {
+    "deepspeed": "DeepSpeed flattens the parameters and builds its own optimizer and schedule",
+    "fsdp": "the Trainer replaces the parameters when it shards them, and saves the optimizer in another form",
+}
+
+
+def attach(config: object, trainer: Any) -> None:
+    report = Report()
+    settings = settings_to_build(config, report)
+    for name, cause in _SHARDERS.items():
+        if (value := getattr(trainer.args, name, None)) or getattr(trainer, f"is_{name}_enabled", False):
+            report.error(name, value or True, f"{cause}; turn it off to use DDP, or shard with AutoModel or Lightning")
+    report.raise_problems()
+    if trainer.pop_callback(_Adapter) is None:
+        warn_of_overrides(_overridden(trainer), report)
+    report.conclude()
+
+    adapter = _Adapter(settings, trainer)
+    trainer.optimizer = trainer.lr_scheduler = None
+    vars(trainer).update({name: getattr(adapter, name) for name in _REPLACED_METHODS})
+    trainer.callback_handler.callbacks.insert(0, adapter)  # before the loggers, which record the arguments
+
+
+def _overridden(trainer: Any) -> dict[str, object]:
+    objects = {name: type(value).__name__ for name in _REPLACED_OBJECTS if (value := getattr(trainer, name, None))}
+    methods = {name: getattr(type(trainer), name) for name in _REPLACED_METHODS if hasattr(type(trainer), name)}
+    subclassed = {
+        name: each.__qualname__ for name, each in methods.items() if each.__module__ != "transformers.trainer"
+    }
+    return changed_fields(trainer.args, _REPLACED_ARGUMENTS) | objects | subclassed
+
+
+class _Adapter(TrainerCallback):
+    def __init__(self, settings: Settings, trainer: Any) -> None:
+        self._settings, self._trainer = settings, trainer
+        self._users_arguments: dict[str, object] = {}
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        trainer = self._trainer
+        if trainer.optimizer is None:
+            model = trainer.model if model is None else model
+            trainer.optimizer = assemble_optimizer(model, unclipped(self._settings), Report())
+        return trainer.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> ScheduledLR:
+        trainer, report = self._trainer, Report()
+        if trainer.lr_scheduler is None:
+            curve = curve_per_update(self._settings, num_training_steps or None, report)
+            report.conclude()
+            own: Any = optimizer or trainer.optimizer
+            while type(own).__module__.startswith("accelerate."):  # 5.x has wrapped it by now
+                own = own.optimizer
+            trainer.lr_scheduler, trainer._created_lr_scheduler = ScheduledLR(own, curve), True
+            trainer.lr_scheduler.checks_pace = False
+        return trainer.lr_scheduler
+
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
+        self.create_scheduler(num_training_steps, self.create_optimizer())
+
+    def on_train_begin(self, args: Any, *_: object, **__: object) -> None:
+        """The arguments show the config's values only during the run, since another Trainer may share them."""
+        self.on_train_end(args)  # the last run may have ended in an error
+        is_default = not changed_fields(args, ("max_grad_norm",))
+        limit, optimizer = (
+            settle_clip(self._settings, "max_grad_norm", args.max_grad_norm, is_default),
+            self._settings.optimizer,
+        )
+        ours = {"max_grad_norm": limit or 0.0, "learning_rate": optimizer.lr, "weight_decay": optimizer.weight_decay}
+        self._users_arguments = {name: getattr(args, name) for name in ours}
+        vars(args).update(ours)
+
+    def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
+        """The Trainer does not advance a schedule over an fp16 overflow, nor resume one that it did not save."""
+        scheduler = self._trainer.lr_scheduler
+        if isinstance(scheduler, ScheduledLR) and scheduler.last_epoch != state.global_step:
+            scheduler.move_to(state.global_step)
+
+    def on_train_end(self, args: Any, *_: object, **__: object) -> None:
+        vars(args).update(self._users_arguments)
+        self._users_arguments = {}

@@ -1,0 +1,90 @@
+"""NeMo AutoModel, beyond the contract."""
+
+import pytest
+import torch
+import yaml
+from support.hosts import train
+
+import optim_factories as of
+from optim_factories.factories.files import save_config
+
+pytestmark = pytest.mark.automodel
+CONFIG = of.lion(lr=1e-2, lr_scheduler=of.linear(warmup_steps=2))
+
+
+def section(optim, **more):
+    return {"optimizer": {"_target_": "optim_factories.AutoModelOptimizer", "optim": optim} | more}
+
+
+def rates(seen):
+    return [groups["default"][0] for groups in seen.groups]
+
+
+@pytest.mark.parametrize("form", ["call", "sections", "saved"])
+def test_the_config_can_stand_in_the_yaml_itself(form, tmp_path):
+    save_config(CONFIG, tmp_path / "saved.yaml")
+    optim = {
+        "call": "lion(lr=1e-2, lr_scheduler=linear(warmup_steps=2))",
+        "sections": {
+            "_factory_": "lion",
+            "optimizer_fn": {"lr": "1e-2"},
+            "lr_scheduler": {"_factory_": "linear", "warmup_steps": 2},
+        },
+        "saved": yaml.safe_load((tmp_path / "saved.yaml").read_text())["optim"],
+    }[form]
+    assert rates(train("automodel", CONFIG, tmp_path, options=section(optim))) == of.learning_rates(CONFIG, 8)
+
+
+def test_the_length_can_come_from_epochs(tmp_path):
+    steps = {"step_scheduler": {"global_batch_size": 4, "local_batch_size": 2, "num_epochs": 2}}
+    assert rates(train("automodel", CONFIG, tmp_path, options=steps)) == of.learning_rates(CONFIG, 20)
+
+
+def test_a_setting_left_over_from_the_stock_section_is_refused(tmp_path):
+    assert "optimizer.lr=0.1: remove it" in train("automodel", CONFIG, tmp_path, options=section("lion", lr=0.1)).error
+
+
+LORA = {"_target_": "nemo_automodel.components._peft.lora.PeftConfig", "match_all_linear": True, "use_triton": False}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        (of.pytorch_adam_with_flat_lr(1e-2), {}),
+        (of.external("torch.optim.RMSprop", 1e-3), {}),
+        (of.muon(master_weights=True), {"ranks": 2, "bf16": True}),
+        (of.adamw(), {"options": {"peft": LORA}}),
+    ],
+    ids=["an empty group", "external", "sharded", "lora"],
+)
+def test_resume_is_exact(config, settings, tmp_path):
+    whole = train("automodel", config, tmp_path / "whole", **settings)
+    train("automodel", config, tmp_path / "parts", stop=4, **settings)
+    second = train("automodel", config, tmp_path / "parts", **settings)
+    assert second.groups == whole.groups[4:]
+    torch.testing.assert_close(second.weights, whole.weights, rtol=0, atol=0)
+
+
+def test_a_parameter_that_had_no_gradient_is_saved_and_loaded(tmp_path):
+    from nemo_automodel.components.checkpoint.stateful_wrappers import OptimizerState
+
+    from optim_factories.hosts.automodel import Adapter, _optimizer_for
+
+    def state_of_a_new_optimizer(step):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)).bfloat16()
+        optimizer = _optimizer_for(model, Adapter(of.adamw(master_weights=True))._settings)
+        if step:
+            model[0](torch.ones(4).bfloat16()).sum().backward()
+            optimizer.step()
+        return OptimizerState(model, optimizer).state_dict()["optim"]
+
+    saved = state_of_a_new_optimizer(step=True)
+    assert saved.keys() == state_of_a_new_optimizer(step=False).keys()
+    assert (saved["state.0.weight.step"], saved["state.1.weight.step"]) == (1, 0)
+
+
+PIPELINE = {"distributed": {"strategy": "fsdp2", "pp_size": 2, "pipeline": {"pp_microbatch_size": 1}}}
+
+
+def test_what_needs_the_whole_model_is_refused_in_a_pipeline(tmp_path):
+    assert "pp_size to 1" in train("automodel", of.muon(), tmp_path, ranks=2, options=PIPELINE).error

@@ -1,0 +1,95 @@
+"""Megatron-Bridge, beyond the contract."""
+
+import runpy
+import sys
+
+import pytest
+import torch
+from support.hosts import Run, train
+
+import optim_factories as of
+
+pytestmark = pytest.mark.bridge
+RULES = [of.param_rule("*layers.0.*", lr_mult=0.5), of.param_rule("*layers.1.*", lr_mult=0.25, weight_decay=0.3)]
+OPTIONS = {"weight_decay": 0.1, "param_rules": RULES, "clip_grad": 1.0, "lr_scheduler": of.linear(warmup_steps=2)}
+
+
+@pytest.fixture
+def container(tmp_path):
+    from support.hosts.bridge import container_for
+
+    return container_for(Run(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (of.distributed_fused_adam, lambda **options: of.adamw(beta2=0.95, eps=1e-5, **options)),
+        (of.megatron_sgd, lambda **options: of.sgd(momentum=0.9, **options)),
+    ],
+    ids=["adam", "sgd"],
+)
+def test_megatrons_own_optimizers_equal_ours_and_resume(theirs, ours, tmp_path):
+    config = theirs(lr=1e-2, **OPTIONS)
+    whole = train("bridge", config, tmp_path / "whole")
+    torch.testing.assert_close(whole.weights, train("bridge", ours(lr=1e-2, **OPTIONS), tmp_path / "ours").weights)
+    train("bridge", config, tmp_path / "parts", stop=4)
+    resumed = train("bridge", config, tmp_path / "parts")
+    assert resumed.groups == whole.groups[4:]
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
+def test_a_checkpoint_names_nothing_of_this_package_in_its_config(tmp_path):
+    train("bridge", of.lion(), tmp_path, stop=1)
+    assert "optim_factories" not in (tmp_path / "iter_0000001/run_config.yaml").read_text()
+
+
+def test_tensor_ranks_give_muons_update(tmp_path):
+    config, options = of.muon(lr=1e-2, clip_grad=1.0), {"model.tensor_model_parallel_size": 2}
+    one = train("bridge", config, tmp_path / "one", steps=3)
+    two = train("bridge", config, tmp_path / "two", steps=3, ranks=2, options=options)
+    name = next(name for name in one.weights if name.endswith("layers.0.mlp.linear_fc2.weight"))
+    wanted, got = (one.weights[name] - one.start[name]).chunk(2, dim=1)[0], two.weights[name] - two.start[name]
+    assert (got - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_lengths_in_tokens_use_the_runs_batch(tmp_path):
+    seen = train("bridge", of.lion(lr=0.3, lr_scheduler=of.flat(warmup_tokens=64)), tmp_path, steps=3)
+    assert [groups["default"][0] for groups in seen.groups] == pytest.approx([0.1, 0.2, 0.3])
+
+
+def test_another_optimizers_checkpoint_is_refused(tmp_path):
+    train("bridge", of.adamw(), tmp_path, stop=1)
+    assert "the state of adamw" in train("bridge", of.lion(), tmp_path).error
+
+
+def test_a_stock_recipes_settings_are_named_once(container, logged):
+    # By its file, because importing the recipes needs libraries for the GPU.
+    stock = runpy.run_path(f"{sys.modules['megatron.bridge'].__path__[0]}/recipes/utils/optimizer_utils.py")
+    container.optimizer, container.scheduler = stock["distributed_fused_adam_with_cosine_annealing"](max_lr=3e-4)
+    for _ in range(2):
+        of.attach(of.muon(), container)
+    (line,) = logged("overrides")
+    assert "optimizer.lr=0.0003" in line and "scheduler.start_weight_decay=0.033" in line and "clip" not in line
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "message"),
+    [
+        (of.cpu_adam(), None, "optim='cpu_adam'"),
+        (of.external("torch.optim.RMSprop", 1e-3), None, "optim='torch.optim.RMSprop'"),
+        (of.lion(), "optimizer.use_precision_aware_optimizer", None),
+        (of.lion(), "optimizer.optimizer_cpu_offload", None),
+        (of.lion(), "ddp.use_megatron_fsdp", None),
+        (of.lion(), "model.use_mup", None),
+        (of.lion(), "dist.use_decentralized_pg", None),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(config, path, message, container):
+    if path:
+        section, name = path.split(".")
+        assert getattr(getattr(container, section), name) is False
+        setattr(getattr(container, section), name, True)
+    with pytest.raises(of.OptimConfigError, match=message or path):
+        of.attach(config, container)
+    assert not hasattr(container.optimizer, "provide") and container.optimizer.lr is None

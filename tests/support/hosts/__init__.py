@@ -1,0 +1,123 @@
+"""One module per host, each with `fit(config, run, watch)`. `train` runs that in forked ranks."""
+
+import importlib
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import optim_factories as of
+from support.ranks import on_ranks
+
+BATCH, LENGTH, VOCABULARY = 4, 8, 64
+
+
+@dataclass
+class Run:
+    folder: Path
+    """A run resumes from it."""
+    steps: int = 8
+    stop: int | None = None
+    """It saves and ends after this many of its updates."""
+    clip: float | None = None
+    """The host's own setting. None leaves its default."""
+    own_warmup: int | None = None
+    """A setting of the host's own schedule."""
+    ranks: int = 1
+    micro_batch: int = 2
+    bf16: bool = False
+    options: dict = field(default_factory=dict)
+    """Whatever else that host takes."""
+
+
+@dataclass
+class Seen:
+    groups: list = field(default_factory=list)
+    """At each update, by label: the rate and the decay."""
+    sizes: dict = field(default_factory=dict)
+    explained: list = field(default_factory=list)
+    start: dict = field(default_factory=dict)
+    weights: dict = field(default_factory=dict)
+    replayed: dict = field(default_factory=dict)
+    """The weights that `of.build` gives on the same gradients."""
+    log: list = field(default_factory=list)
+    error: str | None = None
+
+    def lines(self, text):
+        return [line for line in self.log if text in line]
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().float().clone()
+
+
+def weights_of(model):
+    return {name: whole(param) for name, param in model.named_parameters()}
+
+
+class Watch(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.model, self.grads = Seen(), None, []
+        logging.getLogger("optim_factories").addHandler(self)
+        self.hook = register_optimizer_step_post_hook(self.after_update)
+
+    def emit(self, record):
+        self.seen.log.append(record.getMessage())
+
+    def begin(self, model):
+        """Once any checkpoint has loaded."""
+        self.model, self.seen.start = model, weights_of(model)
+
+    def after_update(self, optimizer, *_):
+        wraps_another = hasattr(optimizer, "inner") or hasattr(optimizer, "optimizer")
+        if self.model is not None and not wraps_another:
+            groups = optimizer.param_groups
+            self.seen.groups.append({g["label"]: (float(g["lr"]), g["weight_decay"]) for g in groups})
+            self.seen.sizes = {g["label"]: sum(param.numel() for param in g["params"]) for g in groups}
+            grads = (getattr(param, "main_grad", param.grad) for param in self.model.parameters())
+            self.grads.append([None if grad is None else grad.clone() for grad in grads])
+
+    def end(self, config, run, replay):
+        self.hook.remove()
+        logging.getLogger("optim_factories").removeHandler(self)
+        self.seen.weights = weights_of(self.model)
+        if replay:
+            self.seen.explained = of.explain(config, self.model, run.steps).groups
+            for name, param in self.model.named_parameters():
+                param.data.copy_(self.seen.start[name])
+            optimizer, scheduler = of.build(config, self.model, run.steps)
+            for grads in self.grads:
+                for param, grad in zip(self.model.parameters(), grads, strict=True):
+                    param.grad = grad
+                optimizer.step()
+                scheduler.step()
+            self.seen.replayed = weights_of(self.model)
+
+
+def train(host, config, folder, replay=False, **settings):
+    module, run = importlib.import_module(f"{__name__}.{host}"), Run(folder, **settings)
+    folder.mkdir(exist_ok=True)
+
+    def rank(_):
+        watch = Watch()
+        try:
+            module.fit(config, run, watch)
+        except of.OptimConfigError as error:
+            watch.seen.error = str(error)
+        else:
+            watch.end(config, run, replay)
+        return watch.seen
+
+    return on_ranks(rank, run.ranks, join_group=False, timeout=240)[0]
+
+
+def sequence(index):
+    return torch.randint(VOCABULARY, (LENGTH,), generator=torch.Generator().manual_seed(int(index)))
+
+
+# A large initial scale gives gradient norms far above every limit that the tests set.
+LLAMA = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+LLAMA |= {"num_attention_heads": 2, "initializer_range": 0.5}

@@ -1,0 +1,56 @@
+"""transformers' Trainer."""
+
+import os
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+import optim_factories as of
+from support.hosts import BATCH, LLAMA, sequence
+
+CLIP, WARMUP = "max_grad_norm", "warmup_steps"
+
+
+class Watching(TrainerCallback):
+    def __init__(self, run, watch):
+        self.run, self.watch = run, watch
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.watch.begin(model)
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.run.stop:
+            control.should_save = control.should_training_stop = True
+
+
+def new_trainer(run, cls=Trainer, lora=False, model_init=False, **arguments):
+    def new_model():
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(LlamaConfig(**LLAMA)).to(torch.bfloat16 if run.bf16 else torch.float32)
+        return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"])) if lora else model
+
+    given = {name: value for name, value in ((CLIP, run.clip), (WARMUP, run.own_warmup)) if value is not None}
+    args = TrainingArguments(
+        str(run.folder),
+        per_device_train_batch_size=run.micro_batch,
+        gradient_accumulation_steps=BATCH // run.micro_batch // run.ranks,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        save_strategy="no",
+        ddp_backend="gloo" if run.ranks > 1 else None,
+        **{"max_steps": run.steps} | given | arguments,
+    )
+    data = [{"input_ids": sequence(index), "labels": sequence(index)} for index in range(40)]
+    return cls(args=args, train_dataset=data, **{"model_init": new_model} if model_init else {"model": new_model()})
+
+
+def fit(config, run, watch):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE") if run.ranks == 1 else ():
+        del os.environ[name]
+    trainer = new_trainer(run, **run.options)
+    trainer.add_callback(Watching(run, watch))
+    of.attach(config, trainer)
+    trainer.train(resume_from_checkpoint=transformers.trainer_utils.get_last_checkpoint(run.folder))
