@@ -36,6 +36,8 @@ from optim_factories.hosts.plain import build, build_optimizer, build_scheduler,
 from optim_factories.preflight.explain import Explanation, explain
 from optim_factories.preflight.plugin import CheckPlugin
 from optim_factories.preflight.validate import validate
+from optim_factories.sweeps.compare import Comparison, compare
+from optim_factories.sweeps.launch import sweep
 from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, launch, raise_if_failed
 
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Beta",
     "CheckPlugin",
+    "Comparison",
     "Count",
     "Explanation",
     "JobFailed",
@@ -64,6 +67,7 @@ __all__ = [
     "build",
     "build_optimizer",
     "build_scheduler",
+    "compare",
     "deepseek_v3_optim",
     "distributed_fused_adam",
     "distributed_fused_adam_with_cosine_annealing",
@@ -85,6 +89,7 @@ __all__ = [
     "register_schedule",
     "slurm",
     "smollm2_135m_optim",
+    "sweep",
     "te_adam_with_cosine_annealing",
     "te_adam_with_flat_lr",
     "train",

@@ -12,17 +12,22 @@ from typing import Annotated, List, Optional
 
 import typer
 
-from optim_factories.core.errors import OptimConfigError, refusal
-from optim_factories.factories.files import save_config
+from optim_factories.core.errors import OptimConfigError, Report, refusal
+from optim_factories.core.files import absolute
+from optim_factories.factories.saving import save_config
 from optim_factories.factories.selection import Selected, nemo_recipe, select
 from optim_factories.preflight.explain import explain
 from optim_factories.preflight.listing import factory_rows
 from optim_factories.preflight.plot import plot
 from optim_factories.preflight.render import table
 from optim_factories.preflight.validate import inspect_config
+from optim_factories.sweeps.compare import Comparison, compare
+from optim_factories.sweeps.grid import grid_from, tasks_from
+from optim_factories.sweeps.launch import run_sweep
 
 app = typer.Typer(
-    help="See an optimizer config before launching it. A config names code to import: trust it like a script.",
+    help="See an optimizer config before launching it, and choose one by experiment. "
+    "A config names code to import: trust it like a script.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -42,6 +47,7 @@ Factory = Annotated[
 ]
 Command = Annotated[str, typer.Option(help="The `nemo llm` command that --factory is for: pretrain or finetune.")]
 Model = Annotated[Optional[str], typer.Option(help="A Hugging Face name or folder; only its config is read.")]
+RunsAsJson = Annotated[bool, typer.Option("--json", help="Print a JSON list of the runs, the best first.")]
 
 
 @app.command("list")
@@ -86,7 +92,7 @@ def explain_configs(
         print(json.dumps(objects if len(objects) > 1 else objects[0], indent=2, default=str))
     else:
         titled = (f"== {label}\n" * (len(explained) > 1) + str(explanation) for label, explanation in explained)
-        print("\n\n".join(titled).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+        _print("\n\n".join(titled))
 
 
 @app.command("check")
@@ -103,6 +109,60 @@ def check_configs(
         for warning in each.report.warnings:
             print(f"warning: {warning}", file=sys.stderr)
         print(f"ok: {each.label}")
+
+
+@app.command("sweep")
+def sweep_configs(
+    arguments: Annotated[
+        List[str],
+        typer.Argument(
+            help="optim=<factory> or a config file, for each optimizer, with its own optim.* overrides after it. "
+            "Arguments of `nemo optim train`, such as max_steps=200 or run.executor=slurm(...), apply to all."
+        ),
+    ],
+    out_dir: Annotated[Path, typer.Option(help="Gets a folder for each run. Give it again to do what is missing.")],
+    grid: Annotated[
+        Optional[List[str]],
+        typer.Option(metavar="NAME=A,B", help="Values to try, as in lr=1e-3,3e-3 or seed=0,1. Repeat it for more."),
+    ] = None,
+    as_json: RunsAsJson = False,
+) -> None:
+    """Train the bundled job with every config at every point of the grid. It exits with 1 if a run failed."""
+    with _errors_exit():
+        report = Report()
+        (tasks, executor), axes = tasks_from(arguments, report), grid_from(grid or [], report)
+        report.conclude()
+        comparison = run_sweep(tasks, axes, absolute(out_dir), executor)
+    _print_comparison(comparison, as_json)
+    raise typer.Exit(int(comparison.has_failures))
+
+
+@app.command("compare")
+def compare_folders(
+    paths: Annotated[
+        List[Path], typer.Argument(help="A sweep's --out-dir, a run's out_dir, or any folder above runs.")
+    ],
+    plot_file: Annotated[
+        Optional[Path], typer.Option("--plot", help="Draw loss against step and against rate, to a .png or .svg.")
+    ] = None,
+    as_json: RunsAsJson = False,
+) -> None:
+    """Rank runs by their final validation loss."""
+    with _errors_exit():
+        comparison = compare(*paths)
+        if plot_file:
+            comparison.plot(plot_file)
+    _print_comparison(comparison, as_json)
+
+
+def _print_comparison(comparison: Comparison, as_json: bool) -> None:
+    for warning in comparison.warnings if as_json else ():
+        print(f"warning: {warning}", file=sys.stderr)
+    _print(json.dumps(comparison.to_list(), indent=2) if as_json else str(comparison))
+
+
+def _print(text: str) -> None:
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
 
 def _checked(

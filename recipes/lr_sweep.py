@@ -1,43 +1,38 @@
-"""Sweeps the peak rate on the bundled job, as one run.Experiment, and ranks the results.
+"""Sweeps the peak rate on the bundled job, and ranks the results.
 
-    python recipes/lr_sweep.py --rates 3e-4 1e-3 3e-3 --steps 200
+    python recipes/lr_sweep.py --rates 3e-4 1e-3 3e-3 --steps 200 --optimizers adamw muon
 
-On a cluster, use `of.slurm(...)` as the executor and `sequential=False`.
+On a cluster, pass `executor=of.slurm(...)` to `of.sweep`, and the runs train side by side.
 """
 
 import argparse
-import csv
-from pathlib import Path
-
-import fiddle as fdl
-import nemo_run as run
 
 import optim_factories as of
 
 
-def final_val_loss(out_dir: Path) -> float:
-    with (out_dir / "metrics.csv").open() as file:
-        return float(list(csv.DictReader(file))[-1]["val_loss"])
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3])
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--out-dir", type=Path, default=Path("runs/lr_sweep"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="the peak rates to try")
+    parser.add_argument("--optimizers", nargs="+", default=["adamw"], help="names from `optim-factories list`")
+    parser.add_argument("--steps", type=int, default=200, help="updates in each run")
+    parser.add_argument("--out-dir", default="runs/lr_sweep", help="a second launch does only what is missing")
     arguments = parser.parse_args()
 
-    folders = {rate: arguments.out_dir.absolute() / f"lr-{rate:g}" for rate in arguments.rates}
-    with run.Experiment("lr_sweep", executor=fdl.build(of.local())) as experiment:
-        for index, (rate, folder) in enumerate(folders.items()):
-            optim = of.adamw(lr=rate, clip_grad=1.0, lr_scheduler=of.cosine_annealing(warmup_ratio=0.05))
-            task = run.Partial(of.train, optim=optim, max_steps=arguments.steps, out_dir=str(folder))
-            experiment.add(task, name=f"rate_{index}", plugins=[of.CheckPlugin()], tail_logs=True)
-        experiment.run(sequential=True)
-    of.raise_if_failed(experiment)
-
-    for loss, rate in sorted((final_val_loss(folder), rate) for rate, folder in folders.items()):
-        print(f"lr={rate:g} val_loss={loss:.3f}")
+    schedule = of.cosine_annealing(warmup_ratio=0.05)
+    configs = [getattr(of, name)(clip_grad=1.0, lr_scheduler=schedule) for name in arguments.optimizers]
+    comparison = of.sweep(
+        configs,
+        {"lr": arguments.rates},
+        out_dir=arguments.out_dir,
+        name="lr_sweep",
+        plugins=[of.CheckPlugin()],
+        max_steps=arguments.steps,
+    )
+    for run in comparison.to_list():
+        result = f"val_loss={run['val_loss']:.3f}" if run["status"] == "done" else run["status"]
+        print(f"lr={run['lr']:g} {result}" + f" {run['optimizer']}" * (len(configs) > 1))
+    for warning in comparison.warnings:
+        print(f"warning: {warning}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a setting may be. An option's annotation says it, as in `beta1: Beta`, and its check is derived from that."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import types
@@ -9,12 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Optional, Union
 
 from optim_factories.core.calls import cached, plain_containers, read_call
-from optim_factories.core.errors import OptimConfigError, Report, suggest
+from optim_factories.core.errors import OptimConfigError, Report, shown, suggest
 
 Check = Callable[[Any], object]
 """Returns the value in its proper type, or raises ValueError with the remedy."""
 Values = dict[str, Any]
 
+LARGEST_COUNT = 10**18
+LONGEST_LIST = 100_000
 _PRECISIONS = {
     **dict.fromkeys(("bf16", "bf16-mixed", "bf16-true"), "bf16"),
     **dict.fromkeys(("16", "16-mixed", "16-true", "fp16", "fp16-mixed"), "fp16"),
@@ -36,12 +39,10 @@ def number(wanted: str, accepts: Callable[[float], bool]) -> Callable[[object], 
     return check
 
 
-def count(least: int, most: float = math.inf) -> Callable[[object], int]:
-    limits = f"{least} or more" if most == math.inf else f"from {least} to {most:,}"
-    as_float = number(f"a whole number, {limits}", lambda x: least <= x <= most and x.is_integer())
-
+def count(least: int, most: int = LARGEST_COUNT) -> Callable[[object], int]:
     def check(value: object) -> int:
-        result = as_float(value)
+        wanted = f"a whole number, {least} or more and at most {'10^18' if most == LARGEST_COUNT else f'{most:,}'}"
+        result = number(wanted, lambda x: least <= x <= most and x.is_integer())(value)
         return int(value) if isinstance(value, numbers.Integral) else int(result)
 
     return check
@@ -50,7 +51,7 @@ def count(least: int, most: float = math.inf) -> Callable[[object], int]:
 def choice(*names: str) -> Callable[[object], str]:
     def check(value: object) -> str:
         if value not in names:
-            raise ValueError(suggest(str(value), names))
+            raise ValueError(suggest(value if isinstance(value, str) else shown(value), names))
         return str(value)
 
     return check
@@ -62,18 +63,24 @@ def text(value: object) -> str:
     return value
 
 
+def _bounded(items: Iterable) -> list:
+    if len(taken := list(itertools.islice(items, LONGEST_LIST + 1))) > LONGEST_LIST:
+        raise ValueError(f"use a list of at most {LONGEST_LIST:,} items")
+    return taken
+
+
 def sequence(check: Check, example: str) -> Callable[[object], tuple]:
     def check_each(value: object) -> tuple:
         if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable):
             raise ValueError(f"use a list, such as {example}")
-        return tuple(check(item) for item in value)
+        return tuple(map(check, _bounded(value)))
 
     return check_each
 
 
 def precision(value: object) -> str:
     """Lightning's and NeMo's spellings, as bf16, fp16 or fp32."""
-    return _PRECISIONS[choice(*_PRECISIONS)(str(value))]
+    return _PRECISIONS[choice(*_PRECISIONS)(value if isinstance(value, str) else shown(value))]
 
 
 def records(kind: type, factory: str) -> Check:
@@ -83,7 +90,7 @@ def records(kind: type, factory: str) -> Check:
         if isinstance(items, str) or not isinstance(items, Sequence):
             raise ValueError(f"use a list, as in [{factory}(...)]")
         report = Report()
-        found = tuple(_record(kind, factory, item, f"[{index}]", report) for index, item in enumerate(items))
+        found = tuple(_record(kind, factory, item, f"[{index}]", report) for index, item in enumerate(_bounded(items)))
         report.raise_problems()
         return found
 
@@ -108,7 +115,7 @@ def _record(kind: type, factory: str, item: object, place: str, report: Report) 
 
 
 def _flag(value: object) -> bool:
-    spelled = str(value).lower()
+    spelled = (shown(value) if isinstance(value, int) else str(value)).lower()
     if spelled not in ("true", "false", "1", "0"):
         raise ValueError("use True or False")
     return spelled in ("true", "1")
@@ -125,7 +132,7 @@ Share = Annotated[float, number("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 PositiveShare = Annotated[float, number("a number above 0, at most 1", lambda x: 0 < x <= 1)]
 AtLeastOne = Annotated[float, number("a number, 1 or more", lambda x: x >= 1)]
 Count = Annotated[int, count(1)]
-Ranks = Annotated[int, count(1, 1_000_000)]
+Size = Annotated[int, count(1, 1_000_000)]
 CountOrZero = Annotated[int, count(0)]
 Text = Annotated[str, text]
 Precision = Annotated[str, precision]

@@ -10,17 +10,22 @@ from optim_factories.core.log import logger
 _LONGEST_VALUE = 200
 
 
+def shown(value: object) -> str:
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # Python refuses to print an integer of over 4,300 digits
+        return f"<a huge {type(value).__name__}>"
+    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+
+
 @dataclass(frozen=True)
 class Problem:
     field: str
     value: object
     remedy: str
 
-    def __str__(self) -> str:
-        shown = repr(self.value)
-        if len(shown) > _LONGEST_VALUE:
-            shown = shown[:_LONGEST_VALUE] + "..."
-        return f"{self.field}={shown}: {self.remedy}"
+    def __repr__(self) -> str:
+        return f"{self.field}={shown(self.value)}: {self.remedy}"
 
 
 class OptimConfigError(ValueError):
@@ -74,6 +79,6 @@ class Report:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known names, or all of them when none is near."""
-    names, name = sorted(known), name.lower()
+    names, name = sorted(known), name[:_LONGEST_VALUE].lower()
     near = difflib.get_close_matches(name, names, n=3) or [each for each in names if name and name in each][:3]
     return f"did you mean {' or '.join(near)}?" if near else f"choose from {', '.join(names)}"

@@ -1,11 +1,12 @@
 """Applies `key=value` arguments and config files as `nemo` does, but reports every mistake with its cause."""
 
+import ast
 import contextlib
 import inspect
 import logging
 import pkgutil
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Optional
 
 import catalogue
@@ -18,8 +19,8 @@ from nemo_run.config import get_type_namespace
 from optim_factories.core.errors import OptimConfigError, Report, refusal, suggest
 from optim_factories.core.groups import ParamRule
 from optim_factories.core.megatron import CHECKS as MEGATRON_CHECKS
-from optim_factories.factories.files import RECORD_LISTS, read_file
 from optim_factories.factories.plugins import load_plugins
+from optim_factories.factories.reading import RECORD_LISTS, check_unique, read_file
 from optim_factories.factories.registry import OPTIM_NAMESPACES, SCHEDULE_NAMESPACES, gathering_problems
 from optim_factories.factories.stock import GROUP_OPTIONS, adopt
 from optim_factories.schedules.phases import Phase
@@ -79,8 +80,33 @@ def from_mapping(content: object, key: str = "") -> list[Assignment]:
         head = [Assignment(key, _finished({k: v for k, v in content.items() if str(k).startswith("_")}, key))]
     else:
         head = []
+        _check_selector(content, key)
     rest = {str(name): value for name, value in content.items() if not str(name).startswith("_")}
-    return head + [each for name, value in rest.items() for each in from_mapping(value, f"{key}.{name}".lstrip("."))]
+    assignments = head + [
+        each for name, value in rest.items() for each in from_mapping(value, f"{key}.{name}".lstrip("."))
+    ]
+    _check_once([each.key for each in assignments], key or "file")  # one may be nested, and the other dotted
+    return assignments
+
+
+def _check_once(keys: list[Any], field: str) -> None:
+    try:
+        check_unique(keys)
+    except ValueError as error:
+        raise refusal(field, keys, str(error)) from None
+
+
+def _check_selector(content: dict, key: str) -> None:
+    """A mistyped `_factory_` would be passed over like a comment, and the section would keep its default."""
+    for name in map(str, content):
+        is_near = name.strip("_*") in ("factory", "target") and name.startswith(("_", "*"))
+        is_guess = key.rpartition(".")[2] in ("optim", "lr_scheduler") and name in ("factory", "name", "type")
+        if is_near or is_guess:
+            raise refusal(
+                f"{key}.{name}".lstrip("."),
+                content[name],
+                f"the key that selects it is `_factory_`, as in `_factory_: {content[name]}`",
+            )
 
 
 def _finished(value: object, key: str) -> object:
@@ -118,16 +144,33 @@ def apply(root: run.Config, assignments: list[Assignment], report: Report) -> No
                     failed.append(assignment.key + ".")
 
 
+def _run_options(executor: Optional[run.Executor] = None) -> None:
+    """The `run.` arguments that are read here."""
+
+
+def apply_with_executor(task: run.Partial, assignments: list[Assignment], report: Report) -> run.Config | None:
+    """Returns the executor that the `run.` assignments configure."""
+    options = run.Config(_run_options)
+    apply(task, [each for each in assignments if not each.key.startswith("run.")], report)
+    apply(options, [replace(each, key=each.key[4:]) for each in assignments if each.key.startswith("run.")], report)
+    return options.executor
+
+
 def _assign(root: run.Config, assignment: Assignment, prefix: str, report: Report) -> None:
     *parents, name = assignment.key.split(".")
     field, value, owner = prefix + assignment.key, assignment.value, root
     try:
         for parent in parents:
             owner = cli_parser.parse_attribute(parent, owner)
+            if owner is None and parent in _NAMESPACES:
+                remedy = f"no {parent} is selected; give it a `_factory_: <name>` in a file, or pass {parent}=<name>"
+                raise refusal(field, value, remedy)
         if name in GROUP_OPTIONS:
             adopt(owner)
         annotation = inspect.signature(fdl.get_callable(owner)).parameters[name].annotation
-    except (cli_parser.CLIException, AttributeError, KeyError, ValueError):
+    except OptimConfigError:
+        raise
+    except (cli_parser.CLIException, AttributeError, LookupError, ValueError):
         raise refusal(field, value, f"no such setting; {_nearest(assignment.key, root)}") from None
 
     if not isinstance(value, str):
@@ -138,7 +181,7 @@ def _assign(root: run.Config, assignment: Assignment, prefix: str, report: Repor
         setattr(owner, name, value)  # text stays text: NeMo-Run would try to import `corpus.txt`
     elif name in _NAMESPACES and not value.startswith(("Config[", "Partial[", "[{")):
         if value.startswith("[") and value.endswith("]"):
-            setattr(owner, name, [_call(item, name, field, report) for item in _split(value[1:-1])])
+            setattr(owner, name, [_call(item, name, field, report) for item in split_at_commas(value[1:-1])])
         else:
             setattr(owner, name, _call(value, name, field, report))
     else:
@@ -146,6 +189,7 @@ def _assign(root: run.Config, assignment: Assignment, prefix: str, report: Repor
 
 
 def _parse_with_nemo_run(owner: run.Config, name: str, assignment: Assignment, field: str, annotation: object) -> None:
+    _check_literal(assignment, getattr(owner, name, None), field)
     parser_log = logging.getLogger(cli_parser.__name__)
     was_disabled, parser_log.disabled = parser_log.disabled, True
     cli_parser.parse_value.cache_clear()  # two configs must not share a parsed list or Config
@@ -164,6 +208,21 @@ def _parse_with_nemo_run(owner: run.Config, name: str, assignment: Assignment, f
         parser_log.disabled = was_disabled
 
 
+def _check_literal(assignment: Assignment, old: object, field: str) -> None:
+    """NeMo-Run would evaluate a comprehension, or repeat a list, however large the result."""
+    text = assignment.value
+    if assignment.operator == "*=" and not isinstance(old, (int, float)):
+        raise refusal(field, text, "*= is for numbers; write the whole value out")
+    try:
+        nodes = list(ast.walk(ast.parse(text.strip(), mode="eval")))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return
+    if any(isinstance(node, (ast.comprehension, ast.Pow, ast.Mult, ast.LShift)) for node in nodes):
+        raise refusal(field, text, "expressions are not worked out; write the value itself, as in 1e9 or [100, 200]")
+    for node in (node for node in nodes if isinstance(node, ast.Dict)):
+        _check_once([key.value for key in node.keys if isinstance(key, ast.Constant)], field)
+
+
 def _call(text: str, name: str, field: str, report: Report) -> object:
     match = _CALL.fullmatch(text.strip())
     if match is None:
@@ -178,7 +237,7 @@ def _call(text: str, name: str, field: str, report: Report) -> object:
         raise refusal(field, match[1], f"no such factory; {suggest(match[1], known)}")
 
     call, parameters = run.Partial(factory), list(inspect.signature(factory).parameters)
-    for position, argument in enumerate(_split(match[2] or "")):
+    for position, argument in enumerate(split_at_commas(match[2] or "")):
         if "," in argument:
             report.warn(
                 f"`nemo llm` splits {match[1]}(...) at every comma; there, set {argument} by a dotted override."
@@ -188,6 +247,8 @@ def _call(text: str, name: str, field: str, report: Report) -> object:
             if keyword is None and position >= len(parameters):
                 raise refusal(field, argument, f"{match[1]} takes only {len(parameters)} arguments")
             key, value = keyword.groups() if keyword else (parameters[position], argument)
+            if key in call.__arguments__:
+                raise refusal(f"{match[1]}.{key}", value, "it is given twice; remove the duplicate")
             quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
             _assign(call, Assignment(key, value[1:-1] if quoted else value), f"{match[1]}.", report)
     try:
@@ -196,7 +257,7 @@ def _call(text: str, name: str, field: str, report: Report) -> object:
         raise refusal(field, text, str(error)) from None
 
 
-def _split(text: str) -> list[str]:
+def split_at_commas(text: str) -> list[str]:
     """At the commas outside brackets and quotes."""
     parts, depth = [""], 0
     for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):

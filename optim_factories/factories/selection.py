@@ -16,7 +16,7 @@ from optim_factories.compat.versions import optional_library
 from optim_factories.core.errors import Report, refusal, suggest
 from optim_factories.core.resolve import resolve
 from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
-from optim_factories.factories.files import read_file
+from optim_factories.factories.reading import read_file
 from optim_factories.targets.types import Optim
 
 _COMMANDS = ("pretrain", "finetune")
@@ -49,7 +49,7 @@ def select(arguments: list[str], files: list[str], recipe: Callable[[], run.Part
     shared: list[str] = []
     sources: list[tuple[str | None, list[str]]] = [(file, []) for file in files]
     for argument in arguments:
-        if _FILE_NAME.fullmatch(argument):
+        if is_file_name(argument):
             sources.append((argument, []))
         elif argument.startswith("optim="):
             sources.append((None, [argument]))
@@ -66,7 +66,7 @@ def load(path: str | os.PathLike) -> run.Config:
 
 def load_section(optim: object) -> run.Config:
     """From another tool's config, which holds a file's path or what one of our files has under `optim`."""
-    if isinstance(optim, str) and _FILE_NAME.fullmatch(optim):
+    if isinstance(optim, str) and is_file_name(optim):
         return load(optim.removeprefix("@"))
     return _checked(_applied(Selected("optim"), from_mapping(optim, "optim")))
 
@@ -89,8 +89,12 @@ def _applied(selected: Selected, assignments: list[Assignment]) -> Selected:
     report, root = selected.report, run.Config(_selection)
     if any(assignment.key == "optim" for assignment in assignments):
         apply(root, [Assignment("max_steps", a.value) if a.key in _LENGTH_KEYS else a for a in assignments], report)
+    elif not report.problems and any(assignment.key.startswith("optim.") for assignment in assignments):
+        report.error(
+            "optim", None, "it has settings but no name; add `_factory_: adamw` to its section, or pass optim=adamw"
+        )
     elif not report.problems:
-        remedy = "select an optimizer, as in optim=adamw, or a recipe, as in --factory llama3_8b"
+        remedy = "select one, as in optim=adamw or a file's `_factory_: adamw`, or a recipe, as in --factory llama3_8b"
         report.error("optim", None, remedy)
     selected.optim, selected.max_steps = root.optim, root.max_steps
     return selected
@@ -121,10 +125,24 @@ def _read_recipe(recipe: Callable[[], run.Partial], file: str | None, shared: li
     return selected
 
 
+def is_file_name(argument: str) -> bool:
+    return bool(_FILE_NAME.fullmatch(argument))
+
+
+def _is_a_section(content: dict[str, Any]) -> bool:
+    """Whether the file holds only what others have under `optim`."""
+    return "optim" not in content and not content.keys().isdisjoint(("_factory_", "_target_", "optimizer_fn"))
+
+
+def from_job_file(file: str) -> list[Assignment]:
+    content = read_file(file)
+    return [each for each in from_mapping(content, "optim" * _is_a_section(content)) if each.key]
+
+
 def _from_file(file: str, report: Report) -> list[Assignment]:
     with report.collecting():
         content = read_file(file)
-        if "optim" not in content and ("_factory_" in content or "_target_" in content):
+        if _is_a_section(content):
             return from_mapping(content, "optim")
         # The rest of a recipe's file could import NeMo, so it is not even read.
         trainer = content.get("trainer")

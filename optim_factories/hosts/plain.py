@@ -10,6 +10,8 @@ from optim_factories.core.resolve import resolve
 from optim_factories.runtime.assemble import assemble_optimizer, curve_per_update, settings_to_build
 from optim_factories.runtime.scheduler import ScheduledLR
 
+_MOST_RATES = 10**7
+
 
 def build(config: run.Config, model: nn.Module, max_steps: int | None = None) -> tuple[Optimizer, ScheduledLR]:
     """The optimizer and its scheduler. Call `scheduler.step()` after every `optimizer.step()`.
@@ -51,5 +53,7 @@ def learning_rates(config: run.Config, max_steps: int | None = None) -> list[flo
     steps = check_length(max_steps, report) or settings.schedule.options.get("max_steps")
     if steps is None:
         raise refusal("max_steps", None, "say how many updates to list")
+    if steps > _MOST_RATES:
+        raise refusal("max_steps", steps, f"at most {_MOST_RATES:,} rates are listed; of.explain samples any length")
     report.conclude()
     return [curve(step) for step in range(steps)]

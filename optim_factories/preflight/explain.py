@@ -5,7 +5,7 @@ from typing import Any, Optional
 
 import torch
 
-from optim_factories.core.checks import Precision, Ranks, check_value
+from optim_factories.core.checks import Precision, Size, check_value
 from optim_factories.core.curve import Curve
 from optim_factories.core.errors import Report
 from optim_factories.core.resolve import Settings
@@ -64,7 +64,7 @@ def explain(
     `world_size` are the recipe's.
     """
     report = Report()
-    ranks = check_value("world_size", world_size, Optional[Ranks], report)
+    ranks = check_value("world_size", world_size, Optional[Size], report)
     found = inspect_config(config, max_steps, report, counts=model is None)
     ranks = ranks or found.run.gpus
     dtype = str(check_value("precision", dtype or _parameter_dtype(found), Precision, report))

@@ -10,6 +10,8 @@ from optim_factories.core.errors import Report
 from optim_factories.core.megatron import LOSS_SCALE_DEFAULTS
 from optim_factories.factories.generated import adamw, cosine_annealing
 
+_MOST_TOKENS_PER_UPDATE = 10**8
+
 
 def is_bundled_job(task: object) -> bool:
     return is_config(task) and (read_call(task).module, read_call(task).name) == (
@@ -34,6 +36,10 @@ class Job:
     val_every: int
     checkpoint_every: int
     seed: int
+    micro_batch_size: int | None
+    resume_from: str | None
+    text_key: str
+    keep_every: int | None
     loss_scaling: Values
 
 
@@ -46,6 +52,9 @@ def resolve_job(call: Call, report: Report) -> Job | None:
     dtype = values["precision"]
     for name, value in scaling.items() if dtype != "fp16" else ():
         report.error(name, value, "loss scaling is for fp16; set precision=16-mixed or 16-true")
+    if values["batch_size"] * values["seq_length"] > _MOST_TOKENS_PER_UPDATE:
+        remedy = f"times seq_length it is above {_MOST_TOKENS_PER_UPDATE:,} tokens per update; lower one of them"
+        report.error("batch_size", values["batch_size"], remedy)
     is_true = dtype == "fp32" or str(arguments["precision"]).endswith("-true")
     values["precision"] = f"{dtype.removeprefix('fp')}-{'true' if is_true else 'mixed'}"
     return Job(**values, loss_scaling=scaling)

@@ -1,5 +1,6 @@
 """Hugging Face models by name or folder."""
 
+import os
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from optim_factories.core.errors import refusal
 
 def from_hub(auto_class: Any, name: str, **options: Any) -> Any:
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        return auto_class.from_pretrained(os.path.expanduser(name), trust_remote_code=False, **options)
     except (OSError, ValueError, TypeError) as error:
         cause = str(error).strip().splitlines()[0]
         remedy = f"use a Hugging Face name or folder, such as distilbert/distilgpt2 ({cause})"

@@ -62,5 +62,6 @@ def _check_job_placement(task: run.Partial, executor: run.Executor, report: Repo
             report.error("out_dir", job.out_dir, "use an absolute path on the cluster, so that a later job can resume")
         elif executor.container_image and not any(out_dir.is_relative_to(target) for target in targets):
             report.error("out_dir", job.out_dir, "it would vanish with the container; add it to container_mounts")
-    if sees_these_files and job.data and not os.path.exists(os.path.expanduser(job.data)):
-        report.error("data", job.data, "no such file or folder")
+    for name, path in (("data", job.data), ("resume_from", job.resume_from)):
+        if sees_these_files and path and not os.path.exists(os.path.expanduser(path)):
+            report.error(name, path, "no such file or folder")

@@ -87,7 +87,7 @@ def table(headers: tuple[str, ...], rows: Sequence[Sequence[str]], width: int = 
 
 def _chart(points: list[tuple[int, float]]) -> str:
     last, top = points[-1][0], max(rate for _, rate in points)
-    columns = (bisect_left(points, (round(last * column / (_COLUMNS - 1)),)) for column in range(_COLUMNS))
+    columns = (bisect_left(points, (last * column // (_COLUMNS - 1),)) for column in range(_COLUMNS))
     eighths = [round(points[index][1] / (top or 1) * _ROWS * 8) for index in columns]
     labels = {_ROWS - 1: f"{top:.3g}", 0: "0"}
     lines = [

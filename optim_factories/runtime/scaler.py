@@ -110,6 +110,9 @@ class LossScaler(torch.amp.GradScaler):
         self._clean_steps, self._overflows_left = 0, self._options["hysteresis"]
         return scale * 2 if scale * 2 <= torch.finfo(torch.float32).max else scale
 
+    def is_at_its_lowest(self) -> bool:
+        return bool(self._options["loss_scale"]) or self.get_scale() <= self._options["min_loss_scale"]
+
     def state_dict(self) -> dict[str, Any]:
         ours = {"format_version": FORMAT_VERSION, "overflows_left": self._overflows_left, **self._options}
         return super().state_dict() | ours | {"_growth_tracker": self._clean_steps}

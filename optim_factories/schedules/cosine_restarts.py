@@ -1,6 +1,7 @@
 import math
+from typing import Annotated
 
-from optim_factories.core.checks import AtLeastOne, Count, NonNegative, PositiveShare
+from optim_factories.core.checks import Count, NonNegative, PositiveShare, number
 from optim_factories.core.errors import refusal
 from optim_factories.core.registry import define
 from optim_factories.core.schedule import (
@@ -26,7 +27,7 @@ class CosineRestarts(Schedule):
     """
 
     cycle_steps: Count | None = None
-    cycle_mult: AtLeastOne = 1.0
+    cycle_mult: Annotated[float, number("a number from 1 to 1,000,000", lambda x: 1 <= x <= 1e6)] = 1.0
     peak_decay: PositiveShare = 1.0
     min_lr: NonNegative | None = None
     cycle_tokens: Count | None = in_tokens("cycle_steps")

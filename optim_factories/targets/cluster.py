@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
 import sys
 import tarfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,9 +43,35 @@ def path_to_this_python() -> str:
     return os.path.dirname(sys.executable)
 
 
+def for_local(value: object) -> str:
+    """torchx reads a variable's value as a template."""
+    return str(value).replace("$", "$$")
+
+
+def for_sbatch(value: object) -> str:
+    """Empty quotes break up what NeMo-Run would replace in the script: $$, its ${macros} and /nemo_run."""
+    return shlex.quote(str(value)).replace("$", "$''").replace("/nemo_run", "/nemo''_run")
+
+
+def check_env_vars(env_vars: object, report: Report) -> dict[str, object]:
+    if not isinstance(env_vars, Mapping | None):
+        report.error("env_vars", env_vars, "use a mapping, such as {'NCCL_DEBUG': 'INFO'}")
+        return {}
+    for name, value in (env_vars or {}).items():
+        if (
+            not re.fullmatch(r"[^=\0]+", str(name))
+            or not isinstance(value, (str, int, float, os.PathLike))
+            or "\0" in str(value)
+        ):
+            report.error(f"env_vars.{name}", value, "use a name without =, and text without a null character")
+    return {str(name): value for name, value in (env_vars or {}).items()}
+
+
 def use_this_python(executor: run.LocalExecutor) -> None:
     """Workers take `python` and `torchrun` from PATH, which misses an environment that was not activated."""
-    executor.env_vars.setdefault("PATH", os.pathsep.join((path_to_this_python(), os.environ.get("PATH", ""))))
+    executor.env_vars.setdefault(
+        "PATH", for_local(os.pathsep.join((path_to_this_python(), os.environ.get("PATH", ""))))
+    )
 
 
 def forward_env_vars(executor: run.SlurmExecutor) -> None:
@@ -85,7 +113,7 @@ def check_executor(executor: run.Executor, report: Report) -> None:
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
             report.error("env_vars", name, "use capitals, digits and _ (NeMo-Run would capitalize it)")
         elif "$$" in value:
-            report.error(f"env_vars.{name}", value, "NeMo-Run turns $$ into $; set it in setup_lines")
+            report.error(f"env_vars.{name}", value, "NeMo-Run turns $$ into $; use of.slurm, which keeps it")
     for path in getattr(executor.packager, "include", ()):
         if not os.path.exists(path):
             report.error("include", path, "no such file or folder")

@@ -1,31 +1,37 @@
 """Targets of the executor factories."""
 
 import shlex
-from typing import Dict, List, Optional
+from typing import Annotated, Dict, List, Optional
 
 import nemo_run as run
 
 from optim_factories.compat.nemo_run import setup_without_a_container, ssh_tunnel
-from optim_factories.core.checks import Count, CountOrZero, check_fields, check_value
+from optim_factories.core.checks import CountOrZero, Size, check_fields, check_value, count
 from optim_factories.core.errors import Report
 from optim_factories.targets.cluster import (
     PackageShipper,
+    check_env_vars,
     check_executor,
+    for_local,
+    for_sbatch,
     forward_env_vars,
     path_to_this_python,
     use_this_python,
 )
 from optim_factories.targets.signatures import parseable
 
+_Processes = Annotated[int, count(1, 1024)]
+
 
 @parseable
-def local(ntasks_per_node: Count | None = 1, env_vars: Optional[Dict[str, str]] = None) -> run.LocalExecutor:
+def local(ntasks_per_node: _Processes | None = 1, env_vars: Optional[Dict[str, str]] = None) -> run.LocalExecutor:
     """This machine, in a process of its own, or under torchrun for several ranks."""
     report = Report()
-    ranks = check_value("ntasks_per_node", ntasks_per_node, Optional[Count], report) or 1
+    ranks = check_value("ntasks_per_node", ntasks_per_node, Optional[_Processes], report) or 1
+    variables = check_env_vars(env_vars, report)
     report.raise_problems()
     executor = run.LocalExecutor(ntasks_per_node=ranks, launcher="torchrun" if ranks > 1 else None)
-    executor.env_vars = dict(env_vars or {})
+    executor.env_vars = {name: for_local(value) for name, value in variables.items()}
     use_this_python(executor)
     return executor
 
@@ -34,8 +40,8 @@ def local(ntasks_per_node: Count | None = 1, env_vars: Optional[Dict[str, str]] 
 def slurm(
     account: Optional[str] = None,
     partition: Optional[str] = None,
-    nodes: Count = 1,
-    gpus_per_node: Count | None = None,
+    nodes: Size = 1,
+    gpus_per_node: _Processes | None = None,
     time: str = "01:00:00",
     container_image: Optional[str] = None,
     container_mounts: Optional[List[str]] = None,
@@ -43,9 +49,9 @@ def slurm(
     user: Optional[str] = None,
     job_dir: Optional[str] = None,
     identity: Optional[str] = None,
-    port: Count | None = None,
-    ntasks_per_node: Count | None = None,
-    cpus_per_task: Count | None = None,
+    port: Annotated[int, count(1, 65535)] | None = None,
+    ntasks_per_node: _Processes | None = None,
+    cpus_per_task: Size | None = None,
     mem: Optional[str] = None,
     qos: Optional[str] = None,
     gres: Optional[str] = None,
@@ -66,6 +72,7 @@ def slurm(
     counts = check_fields(
         counts | {"ntasks_per_node": ntasks_per_node, "port": port}, "", report, vars(slurm)["checks"]
     )
+    variables = check_env_vars(env_vars, report)
     if not account:
         report.error("account", account, "name your Slurm account (any word, if the cluster has no accounts)")
     remote = {"user": user, "job_dir": job_dir, "identity": identity, "port": port}
@@ -101,7 +108,7 @@ def slurm(
         exclusive=exclusive or None,
         container_image=container_image,
         container_mounts=list(container_mounts or ()),
-        env_vars={name: shlex.quote(str(value)) for name, value in (env_vars or {}).items()},
+        env_vars={name: for_sbatch(value) for name, value in variables.items()},
         setup_lines=setup_lines,
         launcher="torchrun",
         tunnel=tunnel,

@@ -2,25 +2,20 @@
 
 import re
 from collections.abc import Callable
-from typing import Optional
 
 import nemo_run as run
 from nemo_run.cli.api import RunContext, RunContextError
 from nemo_run.cli.cli_parser import parse_factory
 
 from optim_factories.core.errors import OptimConfigError, Report
-from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
-from optim_factories.factories.files import read_file
+from optim_factories.factories.arguments import apply_with_executor, from_arguments, from_mapping
 from optim_factories.factories.plugins import load_plugins
+from optim_factories.factories.reading import read_file
 from optim_factories.preflight.job import default_optim
 from optim_factories.runtime.assemble import built
 from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, launch, prepare
 from optim_factories.training.nemo_commands import check_nemos_commands
-
-
-def _run_options(executor: Optional[run.Executor] = None) -> None:
-    """The `run.` arguments that are read here. The rest go to NeMo-Run."""
 
 
 class TrainContext(RunContext):
@@ -50,12 +45,9 @@ class TrainContext(RunContext):
         assignments = [a for a in from_mapping(read_file(self.yaml)) if a.key] if self.yaml else []
         assignments += from_arguments(args, report)
         task = parse_factory(fn, "", fn, self.factory) if self.factory else run.Partial(fn, optim=default_optim())
-        options = run.Config(_run_options)
-        apply(task, [a for a in assignments if not a.key.startswith("run.")], report)
-        run_assignments = [a for a in assignments if a.key.startswith("run.")]
-        apply(options, [Assignment(a.key.removeprefix("run."), a.value, a.operator) for a in run_assignments], report)
+        executor = apply_with_executor(task, assignments, report)
         report.raise_problems()
-        self.executor = built(options.executor)
+        self.executor = built(executor)
         return task
 
 

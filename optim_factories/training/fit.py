@@ -1,5 +1,7 @@
 """Runs the bundled job on a Lightning Trainer."""
 
+import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -20,8 +22,12 @@ from optim_factories.hosts.lightning.precision import ScaledFP16
 from optim_factories.preflight.job import Job, check_ranks
 from optim_factories.runtime.assemble import built
 from optim_factories.runtime.scaler import LossScaler
+from optim_factories.training.data import checksum_of, read_texts
+from optim_factories.training.folder import RunFolder
 from optim_factories.training.model import LanguageModel
 from optim_factories.training.records import Records
+from optim_factories.training.resume import PlainFiles, Start
+from optim_factories.training.settings import settings_of
 
 
 class _StepBar(TQDMProgressBar):
@@ -41,41 +47,31 @@ class _StepBar(TQDMProgressBar):
             self.train_progress_bar.set_postfix(self.get_metrics(trainer, pl_module))
 
 
-def fit(job: Job, optim: object, folder: str) -> None:
+def fit(job: Job, optim: object) -> None:
     optim, report = built(optim), Report()
     if not isinstance(optim, PytorchOptimizerModule):
         report.error("optim", type(optim).__name__, NEEDS_MEGATRON)
     under_torchrun = TorchElasticEnvironment.detect()
     ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun else 1
-    per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun else 1
     if not under_torchrun and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         report.error("launcher", None, "each Slurm task would train alone; give the executor launcher='torchrun'")
     check_ranks(job.batch_size, ranks, report)
     report.raise_problems()
 
+    folder = RunFolder(str(job.out_dir))
+    with folder.owned() if ranks == 1 or os.environ["RANK"] == "0" else contextlib.nullcontext():
+        folder.check_writable()
+        _fit(job, optim, folder, ranks)
+
+
+def _fit(job: Job, optim: Any, folder: RunFolder, ranks: int) -> None:
+    data_checksum = checksum_of(read_texts(job.data, job.text_key, job.out_dir))
+    start = Start(job, folder, data_checksum)
+    records = Records(job, folder, start, settings_of(job, optim, data_checksum))
     model = LanguageModel(job)
+    vars(model)["on_load_checkpoint"] = functools.partial(start.check_fits, model)  # callbacks hear after the weights
     optim.connect(model)
-    out_dir = Path(folder).expanduser()
-    records = Records(job, out_dir)
-    plugins: list[Any] = [TorchElasticEnvironment() if ranks > 1 else LightningEnvironment()]
-    is_fp16 = job.precision.startswith("16")
-    if is_fp16:
-        plugins.append(ScaledFP16(job.precision, LossScaler(**job.loss_scaling)))
-    precision: Any = None if is_fp16 else job.precision
-    trainer = pl.Trainer(
-        accelerator="auto",
-        devices=per_node,
-        num_nodes=ranks // per_node,
-        strategy="ddp" if ranks > 1 else "auto",
-        precision=precision,
-        plugins=plugins,
-        max_steps=job.max_steps,
-        callbacks=[records, _StepBar(refresh_rate=1 if sys.stdout.isatty() else 10)],
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        default_root_dir=out_dir,
-    )
+    trainer = _trainer(job, ranks, [start, records])
     size = sum(param.numel() for param in model.parameters())
     device = trainer.strategy.root_device.type
     logger.info(
@@ -83,11 +79,60 @@ def fit(job: Job, optim: object, folder: str) -> None:
     )
     try:
         # The model draws each batch from the step, so the loader only ticks.
-        trainer.fit(model, itertools.count(), ckpt_path=records.latest_checkpoint())
-    except SIGTERMException:  # Lightning's would exit with 0
-        raise SystemExit(128 + signal.SIGTERM) from None
-    if trainer.is_global_zero:
-        model.network.save_pretrained(out_dir / "model")
-        if model.tokenizer is not None:
-            model.tokenizer.save_pretrained(out_dir / "model")
-        logger.info(records.summary())
+        trainer.fit(model, itertools.count(), ckpt_path=start.checkpoint)
+        if trainer.is_global_zero:
+            _finish(model, folder)
+    except BaseException as error:
+        if records.has_started:
+            with contextlib.suppress(OSError):  # a full disk may be the very error
+                folder.note(
+                    status="diverged" if isinstance(error, FloatingPointError) else "failed", error=_cause(error)
+                )
+        if isinstance(error, SIGTERMException):  # Lightning's would exit with 0
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise
+    finally:
+        records.close()
+
+
+def _cause(error: BaseException) -> str:
+    is_stop = isinstance(error, (SystemExit, KeyboardInterrupt))
+    return "It was stopped; launch it again to resume." if is_stop else f"{type(error).__name__}: {error}"
+
+
+def _finish(model: LanguageModel, folder: RunFolder) -> None:
+    def write(path: Path) -> None:
+        for part in (model.network, model.tokenizer):
+            if part is not None:
+                part.save_pretrained(path)
+
+    rows = folder.rows()
+    if not rows or int(rows[-1]["step"]) + 1 < model.global_step:
+        raise folder.refusal("its metrics.csv lacks the last steps; restore it, or raise max_steps to go on without")
+    folder.save_model(write)
+    folder.note(status="done", error=None)
+    first, last = float(rows[0]["train_loss"]), float(rows[-1]["train_loss"])
+    validation = f", val_loss {float(rows[-1]['val_loss']):.3f}" if rows[-1]["val_loss"] else ""
+    logger.info("%d steps: train_loss %.3f -> %.3f%s. Metrics: %s", len(rows), first, last, validation, folder.metrics)
+
+
+def _trainer(job: Job, ranks: int, callbacks: list[pl.Callback]) -> pl.Trainer:
+    per_node = int(os.environ["LOCAL_WORLD_SIZE"]) if ranks > 1 else 1
+    plugins: list[Any] = [TorchElasticEnvironment() if ranks > 1 else LightningEnvironment(), PlainFiles()]
+    is_fp16 = job.precision.startswith("16")
+    if is_fp16:
+        plugins.append(ScaledFP16(job.precision, LossScaler(**job.loss_scaling)))
+    precision: Any = None if is_fp16 else job.precision
+    return pl.Trainer(
+        accelerator="auto",
+        devices=per_node,
+        num_nodes=ranks // per_node,
+        strategy="ddp" if ranks > 1 else "auto",
+        precision=precision,
+        plugins=plugins,
+        max_steps=job.max_steps,
+        callbacks=[*callbacks, _StepBar(refresh_rate=1 if sys.stdout.isatty() else 10)],
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    )

@@ -11,6 +11,7 @@ import nemo_run as run
 from torchx.specs import AppState
 
 from optim_factories.core.errors import Report
+from optim_factories.core.files import absolute
 from optim_factories.preflight.job import is_bundled_job
 from optim_factories.preflight.plugin import check_submission
 from optim_factories.runtime.assemble import built
@@ -81,16 +82,16 @@ def prepare(task: run.Partial, executor: run.Executor, name: str) -> tuple[run.P
 def _make_paths_absolute(task: run.Partial) -> None:
     """A Slurm job starts in a folder of its own."""
     task.out_dir = task.out_dir or new_out_dir()
-    for name in ("out_dir", "data", "model"):
+    for name in ("out_dir", "data", "model", "resume_from"):
         value = getattr(task, name)
         if isinstance(value, (str, Path)) and value and (name != "model" or os.path.isdir(os.path.expanduser(value))):
-            setattr(task, name, os.path.abspath(os.path.expanduser(value)))
+            setattr(task, name, str(absolute(value)))
 
 
 def raise_if_failed(experiment: run.Experiment) -> None:
     """Call it after the experiment's `with` block, which waits for the jobs."""
     failures = [
-        f"Job {job.id} ended {job.state.name}.\n{_error_of(job.executor)}"
+        f"Job {job.id} ended {job.state.name}.\n{error_of(job.executor)}"
         for job in experiment.jobs
         if job.state != AppState.SUCCEEDED
     ]
@@ -98,7 +99,7 @@ def raise_if_failed(experiment: run.Experiment) -> None:
         raise JobFailed("\n".join(failures))
 
 
-def _error_of(executor: run.Executor) -> str:
+def error_of(executor: run.Executor) -> str:
     folder = executor.job_dir
     if isinstance(getattr(executor, "tunnel", None), run.SSHTunnel):
         folder = os.path.join(executor.tunnel.job_dir, os.path.basename(folder))

@@ -11,11 +11,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from optim_factories.compat.transformers import dtype_argument
 from optim_factories.core.errors import refusal
-from optim_factories.core.log import log_resume_changes
 from optim_factories.preflight.job import Job
 from optim_factories.preflight.models import from_hub
-from optim_factories.runtime.checkpoint import START_AFRESH
-from optim_factories.training.text import Corpus, read_texts, tokenize
+from optim_factories.training.corpus import Corpus, tokenize
+from optim_factories.training.data import read_texts
 
 
 def _load(job: Job) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
@@ -34,50 +33,60 @@ def _load(job: Job) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
     return network.train(), None if is_byte_level else from_hub(transformers.AutoTokenizer, job.model)
 
 
+def _checksum(network: PreTrainedModel) -> str:
+    checksum = 0
+    for param in network.parameters():
+        checksum = zlib.crc32(param.detach().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
 class LanguageModel(pl.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
-        texts = read_texts(job.data)
         torch.manual_seed(job.seed)
         self.job, self.global_batch_size, self.seq_length = job, job.batch_size, job.seq_length
         self.network, self.tokenizer = _load(job)
-        self.corpus = Corpus(tokenize(texts, self.tokenizer), job.seq_length, job.data)
+        self.start_checksum = job.model and _checksum(self.network)
+        tokens = tokenize(read_texts(job.data, job.text_key, job.out_dir), self.tokenizer)
+        self.corpus = Corpus(tokens, job.seq_length, job.data)
 
     def _loss(self, tokens: Tensor) -> Tensor:
         tokens = tokens.to(self.device)
         logits = self.network(input_ids=tokens[:, :-1], use_cache=False).logits
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
-    def training_step(self, batch: object, batch_idx: int) -> Tensor:
+    def _micro_batches(self, sequences: Tensor) -> tuple[Tensor, ...]:
+        return sequences.split(self.job.micro_batch_size or self.job.batch_size // self.trainer.world_size)
+
+    def training_step(self, batch: object, batch_idx: int) -> dict[str, Tensor]:
+        """A whole update. Lightning's accumulation counts batches, and slips when a resume changes their size."""
         step, rank = self.global_step, self.global_rank
         # Hashed, because torch keeps only 32 bits of a seed. Seeding dropout by step makes a resume exact.
         tokens = self.corpus.batch(zlib.crc32(f"{self.job.seed} {step}".encode()), self.job.batch_size)
         torch.manual_seed(zlib.crc32(f"{self.job.seed} {step} {rank}".encode()))
-        return self._loss(tokens.chunk(self.trainer.world_size)[rank])
+        own, total = tokens.chunk(self.trainer.world_size)[rank], torch.zeros((), device=self.device)
+        *earlier, last = self._micro_batches(own)
+        self.zero_grad()
+        for part in earlier:  # DDP arms its reduction only after this method, so it runs once, on the sums
+            loss = self._loss(part) * (len(part) / len(own))
+            with torch.autocast(self.device.type, enabled=False):
+                (self.scaler.scale(loss) if self.scaler else loss).backward()
+            total += loss.detach()
+        loss = self._loss(last) * (len(last) / len(own))
+        return {"loss": loss, "total": total + loss.detach()}
+
+    def optimizer_zero_grad(self, *_: object, **__: object) -> None:
+        """Lightning calls it between `training_step` and the last backward pass."""
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     @torch.no_grad()
     def validation_loss(self) -> float:
         sequences = self.corpus.validation()
         self.network.eval()
         with self.trainer.precision_plugin.forward_context():
-            batches = sequences.split(self.job.batch_size // self.trainer.world_size)
-            total = sum(self._loss(batch).item() * len(batch) for batch in batches)
+            total = sum(self._loss(batch).item() * len(batch) for batch in self._micro_batches(sequences))
         self.network.train()
         return total / len(sequences)
-
-    def _facts(self) -> dict[str, Any]:
-        names = ("model", "data", "batch_size", "seq_length", "precision", "seed")
-        return {name: getattr(self.job, name) for name in names} | {"tokens": self.corpus.size}
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["job"] = self._facts()
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get("job", {})
-        shapes, saved_shapes = (
-            {k: v.shape for k, v in s.items()} for s in (self.state_dict(), checkpoint["state_dict"])
-        )
-        if shapes != saved_shapes:
-            held = f"model={saved.get('model')!r} with seq_length={saved.get('seq_length')}"
-            raise refusal("model", self.job.model, f"the checkpoint holds {held}; {START_AFRESH}")
-        log_resume_changes((saved, self._facts()))

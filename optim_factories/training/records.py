@@ -1,106 +1,119 @@
-"""What the job leaves in `out_dir`: metrics and checkpoints that survive a kill at any moment."""
+"""Writes the job's metrics and checkpoints as it trains, and stops it when it diverges or is told to."""
 
+import importlib.util
 import math
-import os
-import re
-import zipfile
-from pathlib import Path
+import signal
+import threading
+import time
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
+from torch.optim import Optimizer
 
-from optim_factories.core.errors import refusal
-from optim_factories.core.log import logger
+from optim_factories.core.log import warn_once
 from optim_factories.hosts.nemo.common import unscaled_rate
 from optim_factories.preflight.job import Job
+from optim_factories.training.folder import RunFolder
+from optim_factories.training.resume import Start
 
-HEADER = "step,lr,train_loss,val_loss\n"
-_CHECKPOINTS_KEPT = 2
+_HOPELESS_UPDATES = 10
 
 
 class Records(pl.Callback):
-    def __init__(self, job: Job, out_dir: Path) -> None:
-        self._job = job
-        self.metrics, self._folder = out_dir / "metrics.csv", out_dir / "checkpoints"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise refusal("out_dir", str(out_dir), f"it cannot be created: {error.strerror}") from None
-        first_line = self._lines()[:1]
-        if first_line and first_line[0].strip().replace('"', "") != HEADER.strip():
-            raise refusal("out_dir", str(out_dir), "it holds a metrics.csv from something else; use another folder")
-
-    def _lines(self) -> list[str]:
-        return self.metrics.read_text("utf-8-sig", "replace").splitlines(True) if self.metrics.exists() else []
-
-    def _checkpoints(self) -> dict[int, Path]:
-        matches = (re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in self._folder.iterdir())
-        return dict(sorted((int(match[1]), self._folder / match[0]) for match in matches if match))
-
-    def latest_checkpoint(self) -> Path | None:
-        checkpoints = self._checkpoints()
-        for step, path in reversed(checkpoints.items()):
-            if zipfile.is_zipfile(path):
-                done = " There is nothing left to train; raise max_steps to go on." * (step >= self._job.max_steps)
-                logger.info("Resuming from %s.%s", path, done)
-                return path
-            logger.warning("%s is cut short; trying the checkpoint before it.", path)
-        if checkpoints:
-            raise refusal(
-                "out_dir", str(self._folder.parent), "its checkpoints are damaged; remove them to start afresh"
-            )
-        return None
+    def __init__(self, job: Job, folder: RunFolder, start: Start, settings: dict[str, Any]) -> None:
+        self._job, self._folder, self._start, self._settings = job, folder, start, settings
+        self._board: Any = None
+        self._told_to_stop, self._hopeless, self._skipped, self.has_started = False, 0, 0, False
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: object) -> None:
         """Runs once the checkpoint has loaded. Rows after it are about to be written again."""
-        if trainer.is_global_zero:
-            rows = [row for row in self._lines()[1:] if row.endswith("\n")][: trainer.global_step]
-            unfinished = self.metrics.with_suffix(".partial")
-            unfinished.write_text(HEADER + "".join(rows))
-            _finish(unfinished, self.metrics)
-            for leftover in self._folder.glob("step-*.partial"):
-                leftover.unlink()
+        folder, step = self._folder, trainer.global_step
+        if threading.current_thread() is threading.main_thread():
+            # In place of Lightning's, with which one rank could leave before the others agree to save.
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+        if trainer.strategy.broadcast(step) != step:
+            raise RuntimeError("The ranks found different checkpoints; launch again, with resume_from set to one file.")
+        if not trainer.is_global_zero:
+            return
+        folder.prepare()
+        folder.write_rows(self._start.rows_before(step))
+        record = folder.record()
+        old = record.get("settings", self._settings) if step and not self._start.branches else self._settings
+        changed = [name for name in {**old, **self._settings} if old.get(name) != self._settings.get(name)]
+        changes = record.get("changes", {}) | ({str(step): changed} if changed else {})
+        folder.note(status="running", error=None, settings=self._settings, changes=changes)
+        self.has_started = True
+        if importlib.util.find_spec("tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
 
-    def on_before_backward(self, trainer: pl.Trainer, pl_module: object, loss: object) -> None:
-        self._rate = unscaled_rate(trainer.optimizers[0])  # by the end of the batch, the schedule has moved on
+            self._board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=step, flush_secs=30)
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._told_to_stop = True
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: object, batch_idx: int) -> None:
+        self._began, self._rate = time.perf_counter(), unscaled_rate(trainer.optimizers[0])
+        self._scale = pl_module.scaler and pl_module.scaler.get_scale()
+
+    def on_before_optimizer_step(self, trainer: pl.Trainer, pl_module: Any, optimizer: Optimizer) -> None:
+        grads = [param.grad for param in pl_module.parameters() if param.grad is not None]
+        self._grad_norm = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]).norm()
+        if self._scale and getattr(optimizer, "_step_supports_amp_scaling", False):  # an external class unscales itself
+            self._grad_norm /= self._scale
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: object, batch_idx: int
     ) -> None:
-        done, job = trainer.global_step, self._job
-        loss = float(trainer.strategy.reduce(outputs["loss"].detach().clone()))
-        if not math.isfinite(loss) and not job.precision.startswith("16"):  # there, the scaler skips the update
-            raise FloatingPointError(f"The loss is {loss} at step {done - 1}; lower the rate, or set optim.clip_grad.")
+        done, job, total = trainer.global_step, self._job, outputs["total"]
+        stop = total.new_tensor(self._told_to_stop or trainer.received_sigterm)
+        loss, stops = trainer.strategy.reduce(torch.stack([total, stop])).tolist()
+        row = {"step": done - 1, "lr": self._rate, "train_loss": loss, "grad_norm": float(self._grad_norm)}
+        row["tokens_per_second"] = round(job.batch_size * job.seq_length / (time.perf_counter() - self._began), 1)
         pl_module.log("train_loss", loss, prog_bar=True)
-        val_loss = ""
         if done % job.val_every == 0 or done == job.max_steps:
-            value = pl_module.validation_loss()
-            pl_module.log("val_loss", value, prog_bar=True)
-            val_loss = f"{value:.9g}"
+            row["val_loss"] = pl_module.validation_loss()
+            pl_module.log("val_loss", row["val_loss"], prog_bar=True)
         if trainer.is_global_zero:
-            with self.metrics.open("a") as file:
-                file.write(f"{done - 1},{self._rate!r},{loss:.9g},{val_loss}\n")
-        if done % job.checkpoint_every == 0 or done == job.max_steps:
-            self._save(trainer, done)
+            self._folder.add_row(row)
+        for name in row.keys() - {"step"} if self._board else ():
+            self._board.add_scalar(name, row[name], row["step"])
+        self._check_finite(row, pl_module)
+        keep = bool(job.keep_every) and done % (job.keep_every or 1) == 0
+        if keep or stops or done % job.checkpoint_every == 0 or done == job.max_steps:
+            self._save(trainer, pl_module, keep)
+        if stops and done < job.max_steps:
+            raise SystemExit(128 + signal.SIGTERM)
 
-    def _save(self, trainer: pl.Trainer, step: int) -> None:
-        unfinished = self._folder / f"step-{step:08d}.partial"
-        trainer.save_checkpoint(unfinished)
+    def _check_finite(self, row: dict[str, float], model: Any) -> None:
+        """In fp16 an overflow only skips its update. That is hopeless if no lower loss scale can cure it."""
+        bad = [name for name in ("val_loss", "train_loss", "grad_norm") if not math.isfinite(row.get(name, 0))]
+        if model.scaler:
+            self._skipped = self._skipped + 1 if bad else 0
+            self._hopeless = (
+                self._hopeless + 1 if "train_loss" in bad or (bad and model.scaler.is_at_its_lowest()) else 0
+            )
+            if self._skipped == self._job.max_steps:
+                warn_once("Every update overflowed and was skipped, so nothing was learned; lower initial_loss_scale.")
+            if "val_loss" not in bad and self._hopeless < min(_HOPELESS_UPDATES, self._job.max_steps):
+                return
+        if bad:
+            raise _diverged(f"{bad[0]} is {row[bad[0]]} at step {row['step']}")
+
+    def _save(self, trainer: pl.Trainer, model: Any, keep: bool) -> None:
+        step, folder = trainer.global_step, self._folder
+        if not all(param.isfinite().all() for param in model.parameters()):
+            raise _diverged(f"the weights are not finite after step {step - 1}")
+        if keep and trainer.is_global_zero:
+            folder.note(kept=sorted({*folder.record().get("kept", []), step}))
+        trainer.save_checkpoint(folder.checkpoint_at(step))
         if trainer.is_global_zero:
-            _finish(unfinished, unfinished.with_suffix(".ckpt"))
-            for path in [path for at, path in self._checkpoints().items() if at <= step][:-_CHECKPOINTS_KEPT]:
-                path.unlink()
+            folder.drop_old_checkpoints(step)
 
-    def summary(self) -> str:
-        rows = [row.strip().split(",") for row in self._lines()[1:]]
-        if not rows:
-            return f"No metrics in {self.metrics}."
-        first, last = float(rows[0][2]), float(rows[-1][2])
-        validation = f", val_loss {float(rows[-1][3]):.3f}" if rows[-1][3] else ""
-        return f"{len(rows)} steps: train_loss {first:.3f} -> {last:.3f}{validation}. Metrics: {self.metrics}"
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
 
 
-def _finish(unfinished: Path, path: Path) -> None:
-    with unfinished.open("rb") as file:
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+def _diverged(symptom: str) -> FloatingPointError:
+    return FloatingPointError(f"The run diverged: {symptom}; lower the rate, or set optim.clip_grad.")

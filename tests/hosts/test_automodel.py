@@ -6,7 +6,7 @@ import yaml
 from support.hosts import train
 
 import optim_factories as of
-from optim_factories.factories.files import save_config
+from optim_factories.factories.saving import save_config
 
 pytestmark = pytest.mark.automodel
 CONFIG = of.lion(lr=1e-2, lr_scheduler=of.linear(warmup_steps=2))

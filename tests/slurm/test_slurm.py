@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from support.environments import environment_without_the_package
-from support.programs import command, metrics, wait_until
+from support.programs import check_env_vars_arrive, command, metrics, wait_until
 
 import optim_factories as of
 
@@ -74,3 +74,7 @@ def test_a_cancelled_job_resumes_from_its_last_checkpoint(tmp_path):
     steps = int(latest.stem.removeprefix("step-")) + 10
     assert f"Resuming from {latest}" in command(*job(steps, "out"), cwd=tmp_path).output
     assert_matches_the_local_run(tmp_path / "out", steps)
+
+
+def test_env_vars_arrive_as_they_were_written(tmp_path):
+    check_env_vars_arrive(lambda env_vars: of.slurm("lab", "debug", time="00:10:00", env_vars=env_vars), tmp_path)

@@ -39,3 +39,14 @@ def wait_until(condition, what, seconds=240):
     while not condition():
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.05)
+
+
+def check_env_vars_arrive(executor_with, folder):
+    import nemo_run as run
+
+    import optim_factories as of
+
+    value = "pa$$word ${img_root} $app_id ${head_node_ip_var} /data/nemo_run/x 'a' \"b\" `c` \\ é\nnext"
+    task = run.Partial(subprocess.getoutput, f'printf %s "$SETTING" > {folder}/seen')
+    of.launch(task, executor_with({"SETTING": value}))
+    assert (folder / "seen").read_text() == value

@@ -11,6 +11,7 @@ import fabric
 import fiddle as fdl
 import nemo_run as run
 import pytest
+from support.programs import check_env_vars_arrive
 
 import optim_factories as of
 from optim_factories.training.launch import prepare
@@ -128,3 +129,10 @@ def test_the_ssh_port_reaches_the_connection(monkeypatch):
     tunnel = fdl.build(of.slurm("lab", host="login", user="me", job_dir="/jobs", port=2222)).tunnel
     tunnel.connect()
     assert (tunnel.session.host, tunnel.session.port) == ("login", 2222)
+
+
+@pytest.mark.slow
+@pytest.mark.container
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_env_vars_reach_a_local_worker_as_they_were_written(ranks, tmp_path):
+    check_env_vars_arrive(lambda env_vars: of.local(ranks, env_vars), tmp_path)

@@ -1,24 +1,16 @@
 """The bundled job, in this process."""
 
-import codecs
 import os
 import signal
 
 import pytest
 import torch
+from support.job import SMALL, final_weights, results, train
 from support.nets import PYTORCH_OPTIMIZERS
 from support.programs import contents, metrics
 from support.ranks import on_ranks
 
 import optim_factories as of
-from optim_factories.training.text import read_texts
-
-SMALL = {"batch_size": 4, "seq_length": 16, "val_every": 4, "checkpoint_every": 4}
-
-
-def train(out_dir, optim=None, **options):
-    of.train(optim, out_dir=str(out_dir), **{"max_steps": 12} | SMALL | options)
-    return metrics(out_dir)
 
 
 @pytest.mark.parametrize("name", PYTORCH_OPTIMIZERS)
@@ -26,7 +18,8 @@ def test_every_optimizer_lowers_the_loss(name, tmp_path):
     rate = {"sgd": 3e-2, "lamb": 2e-2, "novograd": 3e-2, "adafactor": 5e-2}.get(name, 2e-3)
     config = PYTORCH_OPTIMIZERS[name](lr=rate, lr_scheduler=of.wsd(warmup_steps=2))
     rows = train(tmp_path, config)
-    assert list(rows[0]) == ["step", "lr", "train_loss", "val_loss"]
+    assert list(rows[0]) == ["step", "lr", "train_loss", "val_loss", "grad_norm", "tokens_per_second"]
+    assert min(metrics(tmp_path, "tokens_per_second")) > 10
     assert metrics(tmp_path, "lr") == pytest.approx(of.learning_rates(config, 12))
     validation = metrics(tmp_path, "val_loss")
     assert len(validation) == 3 and validation[-1] < validation[0] < float(rows[0]["train_loss"])
@@ -50,15 +43,13 @@ def test_two_ranks_match_one(tmp_path):
 
 def test_resumes_after_a_kill_in_the_middle_of_a_save(tmp_path, logged):
     def killed_while_saving(_):
-        from optim_factories.training import records
-
-        def finish(unfinished, path, real=records._finish):
-            if path.name == "step-00000008.ckpt":
-                os.truncate(unfinished, 1000)
+        def save(checkpoint, file, real=torch.save):
+            real(checkpoint, file)
+            if checkpoint["global_step"] == 8:
+                file.truncate(1000)
                 os.kill(os.getpid(), signal.SIGKILL)
-            real(unfinished, path)
 
-        records._finish = finish
+        torch.save = save
         train(tmp_path / "killed")
 
     with pytest.raises(pytest.fail.Exception, match=r"exit codes \[-9\]"):
@@ -73,9 +64,11 @@ def test_resumes_after_a_kill_in_the_middle_of_a_save(tmp_path, logged):
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, logged):
-    whole = train(tmp_path)
+    train(tmp_path)
+    whole = results(tmp_path)
     os.truncate(tmp_path / "checkpoints/step-00000012.ckpt", 1000)
-    assert train(tmp_path) == whole
+    train(tmp_path)
+    assert results(tmp_path) == whole
     assert len(logged("cut short")) == 1
     assert torch.load(tmp_path / "checkpoints/step-00000012.ckpt", weights_only=True)["global_step"] == 12
 
@@ -97,9 +90,64 @@ def test_the_saved_model_is_a_start_for_another_run(tmp_path):
     assert float(second[0]["train_loss"]) < float(first[0]["train_loss"]) - 1
 
 
-def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
-    with pytest.raises(FloatingPointError, match="lower the rate"):
-        train(tmp_path, of.sgd(lr=1e30))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optim": of.sgd(lr=1e30)},
+        {"optim": of.sgd(lr=1e30), "max_steps": 1},
+        {"optim": of.sgd(lr=1e6), "precision": "16-mixed", "initial_loss_scale": 8, "max_steps": 30, "val_every": 50},
+        {"optim": of.sgd(lr=6e4), "precision": "16-true", "initial_loss_scale": 8, "max_steps": 3},
+        {"precision": "16-mixed", "loss_scale": 1e30, "max_steps": 30},
+    ],
+    ids=["fp32", "in the last update", "fp16", "fp16 at the end", "a scale that always overflows"],
+)
+def test_a_diverged_run_fails_and_leaves_no_model(options, tmp_path):
+    with pytest.raises(FloatingPointError, match="diverged.*lower the rate"):
+        train(tmp_path, **options)
+    (run,) = of.compare(tmp_path).to_list()
+    assert run["status"] == "diverged" and run["steps"] < 15 and not (tmp_path / "model").exists()
+
+
+def test_overflows_that_a_lower_scale_cures_are_no_divergence(tmp_path):
+    rows = train(tmp_path, precision="16-mixed", initial_loss_scale=2.0**32, max_steps=24)
+    assert [row["grad_norm"] in ("inf", "nan") for row in (rows[0], rows[11], rows[-1])] == [True, True, False]
+
+
+@pytest.mark.parametrize(("size", "precision"), [(1, "32-true"), (3, "32-true"), (2, "16-mixed")])
+def test_micro_batches_give_the_same_weights(size, precision, tmp_path):
+    options = {"optim": of.sgd(lr=0.1), "precision": precision, "max_steps": 4}
+    options |= {"loss_scale": 256} if precision == "16-mixed" else {}
+    train(tmp_path / "whole", **options)
+    train(tmp_path / "parts", **options | {"max_steps": 3}, micro_batch_size=size)
+    train(tmp_path / "parts", **options, micro_batch_size=2)
+    tolerance = 1e-5 if precision == "32-true" else 1e-3
+    torch.testing.assert_close(*(final_weights(tmp_path / name) for name in ("parts", "whole")), rtol=0, atol=tolerance)
+
+
+def test_micro_batches_on_two_ranks(tmp_path):
+    options = {"optim": of.sgd(lr=0.1), "max_steps": 4} | SMALL
+    on_ranks(lambda _: of.train(out_dir=str(tmp_path / "two"), micro_batch_size=1, **options), join_group=False)
+    train(tmp_path / "one", **options)
+    torch.testing.assert_close(final_weights(tmp_path / "two"), final_weights(tmp_path / "one"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("scaling", [{}, {"precision": "16-mixed", "loss_scale": 256}])
+def test_grad_norm_is_the_distance_that_sgd_moves(scaling, tmp_path):
+    train(tmp_path, of.sgd(lr=0.01), max_steps=1, **scaling)
+    before = final_weights(tmp_path)
+    train(tmp_path, of.sgd(lr=0.01), max_steps=2, **scaling)
+    moved = torch.cat([(weight - before[name]).flatten() for name, weight in final_weights(tmp_path).items()])
+    assert metrics(tmp_path, "grad_norm")[1] == pytest.approx(float(moved.norm()) / 0.01, rel=1e-3)
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(tmp_path, max_steps=6)
+    (tmp_path / "checkpoints/step-00000006.ckpt").unlink()
+    train(tmp_path, max_steps=8)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")
+    assert [event.value for event in events] == pytest.approx(metrics(tmp_path, "train_loss"))
 
 
 @pytest.mark.parametrize(
@@ -110,37 +158,13 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
         ({"max_steps": 0}, "max_steps=0"),
         ({"precision": "bf17"}, "did you mean bf16"),
         ({"hysteresis": 3}, "for fp16"),
+        ({"batch_size": 10**12}, "at most 1,000,000"),
+        ({"batch_size": 10**6, "seq_length": 10**6}, "100,000,000 tokens"),
+        ({"seed": 2**70}, "at most 10\\^18"),
+        ({"text_key": "body"}, "it is for JSONL"),
+        ({"resume_from": "no/such/run"}, "holds no checkpoint"),
     ],
 )
 def test_bad_input(options, message, tmp_path):
     with pytest.raises(of.OptimConfigError, match=message):
         train(tmp_path, **options)
-
-
-TEXT = "Grüße, naïve café.\nA second line of plain words.\n"
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        TEXT.encode(),
-        codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
-        TEXT.encode("utf-16"),
-        TEXT.encode("cp1252"),
-    ],
-    ids=["UTF-8", "BOM and CRLF", "UTF-16", "Windows-1252"],
-)
-def test_text_as_people_save_it(content, tmp_path):
-    (tmp_path / "a.txt").write_bytes(content)
-    assert read_texts(str(tmp_path / "a.txt")) == [TEXT]
-
-
-def test_a_folder_skips_hidden_and_binary_files(tmp_path, logged):
-    data = tmp_path / "my data"
-    (data / "sub").mkdir(parents=True)
-    for name, content in {"sub/a.md": b"ab" * 200, ".DS_Store": b"x", "image.png": b"\x89PNG\0"}.items():
-        (data / name).write_bytes(content)
-    assert float(train(tmp_path / "out", data=str(data), max_steps=30)[-1]["val_loss"]) < 1.5
-    assert len(logged("Skipping 1 files")) == len(logged("on 401 tokens")) == 1
-    with pytest.raises(of.OptimConfigError, match="add text, or lower seq_length"):
-        train(tmp_path / "long", data=str(data), seq_length=512)

@@ -11,7 +11,7 @@ from nemo_automodel.cli import app
 from nemo_automodel.recipes.llm.train_ft import TrainFinetuneRecipeForNextTokenPrediction as Recipe
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from optim_factories.factories.files import save_config
+from optim_factories.factories.saving import save_config
 from support.hosts import BATCH, LLAMA
 
 CLIP, WARMUP = "clip_grad_norm.max_norm", "lr_scheduler.lr_warmup_steps"

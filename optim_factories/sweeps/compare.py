@@ -1,0 +1,144 @@
+"""Ranks runs of the bundled job by their final validation loss."""
+
+import json
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from optim_factories.core.errors import refusal
+from optim_factories.core.files import absolute
+from optim_factories.preflight.render import table
+from optim_factories.sweeps.plot import plot_runs
+from optim_factories.sweeps.results import RATE, Result, Settings, mean_and_spread, read_result, runs_under
+from optim_factories.training.folder import RunFolder
+from optim_factories.training.settings import JOB_SETTINGS
+
+_OWNERS = {"optimizer_fn": "optimizer", "lr_scheduler": "lr_scheduler"}
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Print it, or take `to_list()`."""
+
+    seeds: list[list[Result]]
+    """The runs of each setting, the best setting first."""
+    warnings: list[str]
+
+    @property
+    def has_failures(self) -> bool:
+        return any(each.status == "failed" for runs in self.seeds for each in runs)
+
+    def to_list(self) -> list[dict[str, Any]]:
+        """One entry per run, the best first. `mean` and `spread` are over the seeds of its setting."""
+        entries = [
+            {"name": each.name, "status": each.status, "val_loss": each.val_loss}
+            | dict(zip(("mean", "spread"), mean_and_spread(runs), strict=True))
+            | {key: each.settings.get(name) for key, name in (("optimizer",) * 2, ("lr", RATE), ("seed",) * 2)}
+            | {name: getattr(each, name) for name in ("steps", "path", "error", "settings")}
+            for runs in self.seeds
+            for each in runs
+        ]
+        return sorted(entries, key=lambda entry: math.inf if entry["val_loss"] is None else entry["val_loss"])
+
+    def plot(self, path: str | os.PathLike) -> None:
+        """Loss against step and against rate, as a .png or .svg."""
+        plot_runs(self.seeds, absolute(path))
+
+    def __repr__(self) -> str:
+        rows, errors = [], []
+        for runs in self.seeds:
+            counts = Counter(each.status for each in runs)
+            status = ", ".join(f"{count} {name}" if len(runs) > 1 else name for name, count in counts.items())
+            losses = ("" if value is None else f"{value:.4f}" for value in mean_and_spread(runs))
+            rows.append((runs[0].name, *losses, status, f"{max(each.steps for each in runs):,}"))
+            errors += [f"{each.path} failed: {each.error}" for each in runs if each.status == "failed"]
+        ranking = table(("run", "val_loss", "spread", "status", "steps"), rows, 120)
+        return "\n\n".join([ranking, *errors, *(f"warning: {warning}" for warning in self.warnings)])
+
+
+def compare(*paths: str | os.PathLike) -> Comparison:
+    """Each path is a run's `out_dir`, or a folder with runs anywhere below it."""
+    folders: dict[str, RunFolder] = {}
+    for path in paths or (".",):
+        if not (found := list(runs_under(absolute(path)))):
+            raise refusal("path", os.fspath(path), "it holds no run; give a sweep's --out-dir, or a run's out_dir")
+        folders |= {os.path.realpath(folder.path): folder for folder in found}
+    return compare_runs(list(folders.values()))
+
+
+def compare_runs(folders: Sequence[RunFolder]) -> Comparison:
+    results = list(map(read_result, folders))
+    known = [each.settings for each in results if each.settings]
+    names, families = iter(labels_of(known)), iter(labels_of(known, with_rate=False))
+    by_setting = defaultdict(list)
+    for each in results:
+        name, family = (next(names), next(families)) if each.settings else (Path(each.path).name,) * 2
+        is_one_run = each.settings and not each.changes
+        key = json.dumps(each.settings | {"seed": None}, sort_keys=True) if is_one_run else each.path
+        by_setting[key].append(replace(each, name=name, family=family))
+    seeds = sorted(by_setting.values(), key=_rank)
+    return Comparison(seeds, [*_unlike(results), *_at_the_edge(seeds)])
+
+
+def _rank(runs: list[Result]) -> tuple[bool, bool, float]:
+    """A setting that diverged with one seed is not to be trusted, however well the others did."""
+    mean, _ = mean_and_spread(runs)
+    return mean is None, any(each.status == "diverged" for each in runs), mean or 0.0
+
+
+def labels_of(runs: list[Settings], with_rate: bool = True, with_seed: bool = False) -> list[str]:
+    """The optimizer, the rate, and whatever else tells the runs apart."""
+
+    def scope(settings: Settings, name: str) -> tuple[object, str]:  # an option is compared within its optimizer
+        owner, dot, _ = name.partition(".")
+        return settings.get(_OWNERS[owner]) if dot else None, name
+
+    values, names = defaultdict(set), list(dict.fromkeys(name for settings in runs for name in settings))
+    for settings in runs:
+        for name in names:
+            values[scope(settings, name)].add(repr(settings.get(name)))
+    shown = [name for name in names if name not in ("optimizer", RATE) and (with_seed or name != "seed")]
+    return [
+        " ".join(
+            [settings["optimizer"], *[f"lr={settings[RATE]:g}"] * with_rate]
+            + [
+                _pair(name, settings[name])
+                for name in shown
+                if name in settings and len(values[scope(settings, name)]) > 1
+            ]
+        )
+        for settings in runs
+    ]
+
+
+def _pair(name: str, value: object) -> str:
+    text = (
+        f"{value:g}" if isinstance(value, float) else value if isinstance(value, str) else repr(value).replace(" ", "")
+    )
+    return f"{name.rpartition('.')[2]}={text}"
+
+
+def _unlike(results: list[Result]) -> Iterator[str]:
+    if names := [name for name in JOB_SETTINGS if len({each.settings[name] for each in results if each.settings}) > 1]:
+        yield f"The runs differ in {' and '.join(names)}, so their losses do not compare optimizers alone."
+    if unknown := [each.path for each in results if not each.settings]:
+        yield f"{len(unknown)} of the runs recorded no settings, such as {unknown[0]}; they may not be comparable."
+    for each in results:
+        for step, changed in each.changes.items():
+            yield f"{each.path} was resumed at step {step} with another {' and '.join(changed)}."
+
+
+def _at_the_edge(seeds: list[list[Result]]) -> Iterator[str]:
+    families = defaultdict(list)
+    for runs in seeds:
+        if runs[0].settings and any(each.status in ("done", "diverged") for each in runs):
+            families[runs[0].family].append(runs)
+    for family, (best, *others) in families.items():
+        rate, rest = best[0].settings[RATE], {runs[0].settings[RATE] for runs in others}
+        if rest - {rate} and mean_and_spread(best)[0] is not None and not min(rest) < rate < max(rest):
+            edge, direction = ("lowest", "lower") if rate <= min(rest) else ("highest", "higher")
+            yield f"{family} is best at lr={rate:g}, the {edge} rate, at the grid's edge; try a {direction} one."

@@ -1,0 +1,94 @@
+"""From configs and a grid to one task per run."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import fiddle as fdl
+import nemo_run as run
+
+from optim_factories.core.calls import is_config, plain_containers
+from optim_factories.core.checks import check_fields, sequence
+from optim_factories.core.errors import Report, refusal, suggest
+from optim_factories.factories.arguments import Assignment, apply, apply_with_executor, from_arguments, split_at_commas
+from optim_factories.factories.selection import from_job_file, is_file_name
+from optim_factories.training.job import train
+
+MOST_RUNS = 1000
+Grid = Mapping[str, Sequence[object]]
+
+
+def expand(tasks: Sequence[run.Partial], grid: Grid, report: Report) -> list[run.Partial]:
+    """Every task meets every combination of the grid's values."""
+    as_list = sequence(lambda value: value, "[1e-3, 3e-3]")
+    axes = check_fields(plain_containers(grid), "grid.", report, dict.fromkeys(grid, as_list))
+    for name in (name for name, values in axes.items() if not values):
+        report.error(f"grid.{name}", [], "give at least one value")
+    if (count := len(tasks) * math.prod(map(len, axes.values()))) > MOST_RUNS:
+        report.error("grid", f"{count:,} runs", f"a sweep has at most {MOST_RUNS:,}; give fewer values")
+    report.raise_problems()
+    # A schedule that the grid selects has to be in place before its options are set.
+    names = sorted(axes, key=lambda name: not name.endswith("lr_scheduler"))
+    runs = []
+    for task, values in itertools.product(tasks, itertools.product(*(axes[name] for name in names))):
+        runs.append(own := fdl.deepcopy_with(task))
+        for name, value in zip(names, values, strict=True):
+            with report.collecting():
+                apply(own, [Assignment(_path_of(name, own), value.clone() if is_config(value) else value)], report)
+    return runs
+
+
+def _path_of(name: str, task: run.Partial) -> str:
+    """A short name is looked for among the job's arguments, then in the config, its optimizer and its schedule."""
+    if name in ("optim", "out_dir"):
+        raise refusal("grid", name, "give each optimizer as a config of its own, and one out_dir for the sweep")
+    if "." in name:
+        return name if name.startswith("optim.") else f"optim.{name}"
+    owners = {"": task, "optim.": task.optim}
+    owners |= {f"optim.{part}.": getattr(task.optim, part, None) for part in ("optimizer_fn", "config", "lr_scheduler")}
+    paths = {
+        option: prefix + option
+        for prefix, owner in reversed(owners.items())
+        if is_config(owner)
+        for option in inspect.signature(fdl.get_callable(owner)).parameters
+    }
+    if name not in paths:
+        optimizer = fdl.get_callable(owners["optim.optimizer_fn."] or task.optim).__name__
+        raise refusal("grid", name, f"a run with {optimizer} has no such setting; {suggest(name, paths)}")
+    return paths[name]
+
+
+def grid_from(options: list[str], report: Report) -> dict[str, list[str]]:
+    grid: dict[str, list[str]] = {}
+    for option in options:
+        name, equals, values = option.partition("=")
+        if not equals or name in grid:
+            report.error("--grid", option, "give each name once, with its values, as in --grid lr=1e-3,3e-3")
+        grid[name] = split_at_commas(values)
+    return grid
+
+
+def tasks_from(arguments: list[str], report: Report) -> tuple[list[run.Partial], Any]:
+    """A task for each `optim=` or file, and the executor.
+
+    An `optim.` override belongs to the config before it, or to all if it comes first. Other arguments are shared.
+    """
+    shared: list[str] = []
+    sources: list[list[str]] = []
+    for argument in arguments:
+        if is_file_name(argument) or argument.startswith("optim="):
+            sources.append([argument])
+        else:
+            (sources[-1] if sources and argument.startswith("optim.") else shared).append(argument)
+    if not sources:
+        report.error("optim", None, "select at least one optimizer, as in optim=adamw optim=muon")
+    tasks, executor = [], None
+    for first, *own in sources:
+        with report.collecting():
+            from_file = from_job_file(first) if is_file_name(first) else []
+            given = from_file + from_arguments([first] * (not from_file) + shared + own, report)
+            tasks.append(task := run.Partial(train))
+            executor = apply_with_executor(task, given, report) or executor
+    return tasks, executor

@@ -1,0 +1,202 @@
+"""Runs a sweep as one NeMo-Run experiment, and only what is missing of it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nemo_run as run
+
+from optim_factories.core.calls import read_call
+from optim_factories.core.errors import OptimConfigError, Report, refusal
+from optim_factories.core.files import absolute
+from optim_factories.core.log import logger
+from optim_factories.factories.executors import local
+from optim_factories.preflight.explain import explain
+from optim_factories.preflight.job import default_optim, resolve_job
+from optim_factories.runtime.assemble import built
+from optim_factories.sweeps.compare import Comparison, compare_runs, labels_of
+from optim_factories.sweeps.grid import Grid, expand
+from optim_factories.sweeps.results import read_result, runs_under
+from optim_factories.training.data import checksum_of, read_texts
+from optim_factories.training.folder import RunFolder
+from optim_factories.training.job import train
+from optim_factories.training.launch import JobFailed, error_of, prepare
+from optim_factories.training.settings import JOB_SETTINGS, settings_of
+
+_PROGRESS_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Planned:
+    task: run.Partial
+    executor: run.Executor
+    settings: dict[str, Any]
+    folder: RunFolder
+
+
+def sweep(
+    configs: Sequence[run.Config],
+    grid: Grid | None = None,
+    *,
+    out_dir: str | os.PathLike,
+    executor: run.Executor | run.Config | None = None,
+    name: str = "sweep",
+    plugins: Sequence[run.Plugin] = (),
+    **job: object,
+) -> Comparison:
+    """Train the bundled job with every config at every point of `grid`, as in {"lr": [1e-3, 3e-3], "seed": [0, 1]}.
+
+    `job` are further arguments of `train`. A run that diverges is a result. If one fails, the others still finish, and
+    then JobFailed is raised.
+    """
+    configs = [configs] if isinstance(configs, run.Config) else configs
+    tasks = [run.Partial(train, optim=config, **job) for config in configs]
+    comparison = run_sweep(tasks, grid or {}, absolute(out_dir), executor, name, plugins)
+    if comparison.has_failures:
+        raise JobFailed(str(comparison))
+    return comparison
+
+
+def run_sweep(
+    tasks: Sequence[run.Partial],
+    grid: Grid,
+    out_dir: Path,
+    executor: Any,
+    name: str = "sweep",
+    plugins: Sequence[run.Plugin] = (),
+) -> Comparison:
+    planned, root = _plan(tasks, grid, out_dir, built(executor or local()), name), RunFolder(out_dir)
+    if root.is_a_run():
+        raise root.refusal("it is one run's folder; give the sweep a folder of its own")
+    with root.owned():
+        _check_comparable(planned, grid, out_dir)
+        missing = [each for each in planned if not _is_settled(each)]
+        logger.info("%d runs, of which %d are left to do, in %s.", len(planned), len(missing), out_dir)
+        if missing:
+            _run(missing, name, plugins)
+    return compare_runs([each.folder for each in planned])
+
+
+def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any, name: str) -> list[_Planned]:
+    """Raises every problem of every run."""
+    report = Report()
+    planned: list[_Planned] = []
+    checksums: dict[tuple, str] = {}
+    if not tasks:
+        report.error("configs", [], "give at least one optimizer config")
+    if isinstance(getattr(executor, "tunnel", None), run.SSHTunnel):
+        report.error("host", executor.tunnel.host, "a sweep reads its runs' folders; start it on the login node")
+    for task in expand(tasks, grid, report):
+        with report.collecting():
+            if task.out_dir:
+                raise refusal("out_dir", task.out_dir, "a sweep names its runs' folders; give only its own, --out-dir")
+            task.out_dir, task.optim = str(out_dir / "run"), task.optim or default_optim()
+            task, own_executor = prepare(task, executor, name)
+            job = resolve_job(read_call(task), report)
+            assert job is not None
+            if job.model:  # from its config alone; the default model has no name to look up
+                explain(task, job.model)
+            if (source := (job.data, job.text_key)) not in checksums:
+                checksums[source] = checksum_of(read_texts(*source))
+            settings = settings_of(job, task.optim, checksums[source])
+            folder = RunFolder(out_dir / _folder_name(settings))
+            task.out_dir = str(folder.path)
+            if any(settings == other.settings for other in planned):
+                raise refusal(
+                    "grid", folder.path.name, "two runs have the same settings; give each config and value once"
+                )
+            folder.check_writable()
+            planned.append(_Planned(task, own_executor, settings, folder))
+    if report.problems:
+        raise OptimConfigError(*{str(problem): problem for problem in report.problems}.values())
+    return planned
+
+
+def _folder_name(settings: dict[str, Any]) -> str:
+    """Other settings give another folder, so a run never continues one that it is not."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+    optimizer = re.sub(r"\W+", "_", settings["optimizer"])
+    return f"{optimizer}-lr{settings['optimizer_fn.lr']:g}-seed{settings['seed']}-{digest}"
+
+
+def _check_comparable(planned: list[_Planned], grid: Grid, out_dir: Path) -> None:
+    earlier = [settings for folder in runs_under(out_dir) if (settings := folder.record().get("settings"))]
+    for name in JOB_SETTINGS if earlier else ():
+        known, wanted = {each.get(name) for each in earlier}, {each.settings[name] for each in planned}
+        if known.isdisjoint(wanted) and name not in grid:
+            held = "other data" if name == "data" else f"{name}={min(known, key=str)}"
+            raise refusal(
+                "out_dir", str(out_dir), f"its runs had {held}, so losses would not compare; use another folder"
+            )
+
+
+def _is_settled(planned: _Planned) -> bool:
+    folder = planned.folder
+    record = folder.record()
+    if record.get("settings", planned.settings) != planned.settings or record.get("changes"):
+        raise folder.refusal("it was resumed with other settings; move it out of the sweep's folder")
+    return folder.is_owned() or (bool(record) and read_result(folder).status in ("done", "diverged"))
+
+
+def _run(missing: list[_Planned], name: str, plugins: Sequence[run.Plugin]) -> None:
+    on_slurm = isinstance(missing[0].executor, run.SlurmExecutor)
+    with run.Experiment(name, enable_goodbye_message=False, skip_status_at_exit=True) as experiment:
+        experiment.console.quiet = True
+        for index, each in enumerate(missing):
+            experiment.add(each.task, each.executor, name=f"run_{index}", plugins=list(plugins))
+        for each in missing:
+            with each.folder.owned():
+                each.folder.note(status="queued", error=None, settings=each.settings)
+        with _showing_progress(missing), _cancelling(experiment):
+            experiment.run(sequential=not on_slurm)
+            if on_slurm or len(missing) == 1:
+                experiment._wait_for_jobs(experiment.jobs)
+                experiment._waited = True
+    for each, job in zip(missing, experiment.jobs, strict=True):
+        if each.folder.record()["status"] not in ("done", "diverged"):
+            each.folder.note(status="failed", error=f"Job {job.id} ended {job.state.name}.\n{error_of(job.executor)}")
+
+
+@contextlib.contextmanager
+def _cancelling(experiment: run.Experiment) -> Iterator[None]:
+    """Jobs that outlived an interrupted sweep would be submitted twice by the next."""
+    try:
+        yield
+    except BaseException:
+        for job in (job for job in experiment.jobs if job.launched):
+            experiment.cancel(job.id)
+        raise
+
+
+@contextlib.contextmanager
+def _showing_progress(missing: list[_Planned]) -> Iterator[None]:
+    labels, over = labels_of([each.settings for each in missing], with_seed=True), threading.Event()
+    shown: dict[int, str] = {}
+
+    def show() -> None:
+        for index, (each, label) in enumerate(zip(missing, labels, strict=True)):
+            status, result = each.folder.record()["status"], read_result(each.folder)
+            text = f"step {result.steps} of {each.settings['max_steps']}" if status == "running" else status
+            if status != "queued" and shown.get(index) != text:
+                shown[index], loss = text, f", val_loss {result.val_loss:.4f}" if result.val_loss is not None else ""
+                logger.info("[%d/%d] %s: %s%s", index + 1, len(missing), label, text, loss)
+
+    def watch() -> None:
+        while not over.wait(_PROGRESS_SECONDS):
+            with contextlib.suppress(OptimConfigError):  # a shared disk can show a row half written
+                show()
+
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+    show()

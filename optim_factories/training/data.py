@@ -1,0 +1,134 @@
+"""The job's documents, from files as people save them."""
+
+import contextlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from optim_factories.core.errors import refusal, suggest
+from optim_factories.core.files import absolute, decode
+from optim_factories.core.log import warn_once
+from optim_factories.training.folder import OUTPUTS, RunFolder
+
+TEXT_KEY = "text"
+_JSON_LINES = (".jsonl", ".ndjson")
+_LINE = re.compile(r"[^\n]*\n?")  # splitlines would also cut at separators that JSON allows inside a string
+
+
+def read_texts(data: str | None, text_key: str = TEXT_KEY, out_dir: str | None = None) -> Iterator[str]:
+    """One for each text file, and one for each record of a JSONL file."""
+    has_records, skipped, files = False, [], _files(data, out_dir) if data else []
+    if data is None:
+        from pydoc_data.topics import topics
+
+        yield from (topics[name] for name in sorted(topics))
+    for file in files:
+        text = _read_text(file)
+        records = None if text is None else _records(file, text, text_key)
+        if records is not None:
+            has_records = True
+            yield from filter(None, (_text_of(record, text_key, file, place) for place, record in records))
+        elif text is None or file.suffix.lower() == ".json":
+            skipped.append(file)
+        elif text:
+            yield text
+    if data and len(skipped) == len(files):
+        raise refusal("data", data, "it holds no plain text; give a text or JSONL file, or a folder of them")
+    if text_key != TEXT_KEY and not has_records:
+        raise refusal("text_key", text_key, "it is for JSONL, and the data has no such file; leave it out")
+    if skipped:
+        warn_once(f"Skipping {len(skipped)} files that are not text, such as {skipped[0]}.")
+
+
+def checksum_of(texts: Iterable[str]) -> str:
+    checksum = 0
+    for text in texts:
+        checksum = zlib.crc32(b"\0", zlib.crc32(text.encode(), checksum))
+    return f"{checksum:08x}"
+
+
+def _files(data: str, out_dir: str | None) -> list[Path]:
+    root, own = absolute(data), out_dir and os.path.realpath(absolute(out_dir))
+    if not os.path.exists(root):
+        raise refusal("data", data, "no such file or folder")
+    files, visited, pending = [], set(), [root]
+    while pending:
+        path = pending.pop()
+        real = Path(os.path.realpath(path))
+        if any(_is_output(each, own) for each in (real, *real.parents)):
+            if path is root:
+                raise refusal("data", data, "it is a run's own output; give the text to train on")
+        elif not path.is_dir():
+            if path.is_file() or not os.path.exists(path):  # a broken link fails when it is read
+                files.append(path)
+        elif real not in visited:  # links can form a circle
+            visited.add(real)
+            with _reading(path):
+                pending += sorted((each for each in path.iterdir() if not each.name.startswith(".")), reverse=True)
+    return files
+
+
+def _is_output(path: Path, out_dir: str | None) -> bool:
+    """Of this run or of another, such as its neighbour in a sweep."""
+    return bool(OUTPUTS.fullmatch(path.name)) and (str(path.parent) == out_dir or RunFolder(path.parent).is_a_run())
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refusal("data", str(path), f"it cannot be read: {error.strerror}") from None
+
+
+def _read_text(file: Path) -> str | None:
+    with _reading(file):
+        raw = file.read_bytes()
+    with contextlib.suppress(UnicodeDecodeError):
+        text = decode(raw)
+        return None if "\0" in text else text
+    if b"\0" in raw:
+        return None
+    # Western text has a few accented letters; in any other code page most letters would come out wrong.
+    if sum(byte > 127 for byte in raw[:100_000]) < 0.15 * len(raw[:100_000]):
+        with contextlib.suppress(UnicodeDecodeError):
+            text = decode(raw.decode("cp1252").encode())
+            warn_once(f"{file} is not UTF-8; reading it as Windows-1252.")
+            return text
+    raise refusal("data", str(file), "it is not UTF-8, and its encoding is unknown; save it as UTF-8")
+
+
+def _records(file: Path, text: str, text_key: str) -> Iterator[tuple[str, object]] | None:
+    """None unless it is JSONL by its name or by its first line, or a JSON list of objects."""
+    suffix, first = file.suffix.lower(), re.match(r"\s*(\{[^\n]*)", text)
+    head = first and _parsed(first[1])
+    is_lines = isinstance(head, dict) and (
+        text_key in head or (suffix == ".json" and first and text[first.end() :].strip())
+    )
+    if suffix in _JSON_LINES or is_lines:
+        lines = enumerate((match[0] for match in _LINE.finditer(text)), 1)
+        return ((f"line {number}", _parsed(line)) for number, line in lines if not line.isspace() and line)
+    whole = _parsed(text) if suffix == ".json" else None
+    if isinstance(whole, list) and whole and isinstance(whole[0], dict):
+        return ((f"record {number}", record) for number, record in enumerate(whole, 1))
+    return None
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text.lstrip("\ufeff"), strict=False)  # joining files leaves their byte-order marks
+    except (ValueError, RecursionError):
+        return None
+
+
+def _text_of(record: object, text_key: str, file: Path, place: str) -> str:
+    if not isinstance(record, dict):
+        raise refusal("data", str(file), f'{place} is not a JSON object; write one a line, as in {{"text": "..."}}')
+    if text_key not in record:
+        raise refusal("text_key", text_key, f"{place} of {file} has no such key; {suggest(text_key, record)}")
+    if not isinstance(text := record[text_key], str):
+        raise refusal("text_key", text_key, f"{place} of {file} has {json.dumps(text)[:40]} there; it must be text")
+    return text.replace("\r\n", "\n").encode(errors="replace").decode()  # JSON can spell half a surrogate pair

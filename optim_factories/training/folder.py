@@ -1,0 +1,214 @@
+"""What a run keeps in its `out_dir`, and who may write there. It imports nothing heavy, for `compare`."""
+
+import contextlib
+import csv
+import errno
+import fcntl
+import io
+import itertools
+import json
+import os
+import re
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from optim_factories.core.errors import OptimConfigError, refusal
+from optim_factories.core.files import UNFINISHED, absolute, decode, remove, replacing
+from optim_factories.core.log import logger
+from optim_factories.runtime.checkpoint import FORMAT_VERSION, check_version
+
+COLUMNS = ("step", "lr", "train_loss", "val_loss", "grad_norm", "tokens_per_second")
+OUTPUTS = re.compile(r"metrics\.csv|run\.json|checkpoints|tensorboard|model(\.kept-\d+)?")
+_RELEASED_COLUMNS = COLUMNS[:4]
+_MARK = {"written_by": "optim-factories"}
+_LOCK, _LOCK_TRIES = ".optim-factories-lock", 20
+_CHECKPOINTS_KEPT = 2
+
+Row = dict[str, str]
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike, field: str = "out_dir") -> None:
+        self.path, self._field = absolute(path), field
+        self.metrics, self.model = self.path / "metrics.csv", self.path / "model"
+        self._record, self._checkpoints = self.path / "run.json", self.path / "checkpoints"
+
+    def refusal(self, remedy: str) -> OptimConfigError:
+        return refusal(self._field, str(self.path), remedy)
+
+    def is_a_run(self) -> bool:
+        with contextlib.suppress(OptimConfigError, OSError):
+            return bool(self.record()) or (self._checkpoints.is_dir() and bool(self.rows()))
+        return False
+
+    def _text(self, file: Path) -> str:
+        try:
+            return decode(file.read_bytes()) if os.path.lexists(file) else ""
+        except (OSError, UnicodeDecodeError):
+            raise self._foreign(file) from None
+
+    def _foreign(self, file: Path) -> OptimConfigError:
+        return self.refusal(f"it holds a {file.name} from something else; move that away, or use another folder")
+
+    def record(self) -> dict[str, Any]:
+        """The run's status and settings. Empty in a new folder, and in one from format 1's release."""
+        try:
+            content = json.loads(self._text(self._record) or json.dumps(_MARK))
+        except (ValueError, RecursionError):
+            content = None
+        if not isinstance(content, dict) or content.pop("written_by", None) != _MARK["written_by"]:
+            raise self._foreign(self._record)
+        check_version(content)
+        return content
+
+    def note(self, **changes: object) -> None:
+        content = _MARK | {"format_version": FORMAT_VERSION} | self.record() | changes
+        with replacing(self._record) as unfinished:
+            unfinished.write_text(json.dumps(content, indent=2) + "\n")
+
+    def rows(self) -> list[Row]:
+        """A last row that a kill cut short is left out."""
+        text = self._text(self.metrics)
+        try:
+            header, *lines = [line for line in csv.reader(io.StringIO(text)) if line] or [list(COLUMNS)]
+            whole = lines if text.endswith("\n") else [line for line in lines if len(line) == len(header)]
+            if tuple(header) not in (COLUMNS, _RELEASED_COLUMNS):
+                raise ValueError(header)
+            rows = [dict.fromkeys(COLUMNS, "") | dict(zip(header, line, strict=False)) for line in whole]
+            return [row for row in rows if [int(row["step"]), *(float(value or 0) for value in row.values())]]
+        except (ValueError, csv.Error):
+            raise self._foreign(self.metrics) from None
+
+    def write_rows(self, rows: list[Row]) -> None:
+        with replacing(self.metrics) as unfinished:
+            unfinished.write_text("".join(",".join(line) + "\n" for line in (COLUMNS, *map(dict.values, rows))))
+
+    def add_row(self, values: dict[str, float]) -> None:
+        shown = {name: repr(value) if name in ("step", "lr") else f"{value:.9g}" for name, value in values.items()}
+        with self.metrics.open("a") as file:
+            file.write(",".join(shown.get(name, "") for name in COLUMNS) + "\n")
+
+    def checkpoints(self) -> dict[int, Path]:
+        names = os.listdir(self._checkpoints) if self._checkpoints.is_dir() else ()
+        matches = (re.fullmatch(r"step-(\d{8,})\.ckpt", name) for name in names)
+        return dict(sorted((int(match[1]), self._checkpoints / match[0]) for match in matches if match))
+
+    def checkpoint_at(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:08d}.ckpt"
+
+    def latest_checkpoint(self) -> Path | None:
+        checkpoints = self.checkpoints()
+        for path in reversed(checkpoints.values()):
+            if zipfile.is_zipfile(path):
+                return path
+            logger.warning("%s is cut short; trying the checkpoint before it.", path)
+        if checkpoints:
+            raise self.refusal("its checkpoints are damaged; use another folder to start afresh")
+        return None
+
+    def drop_old_checkpoints(self, step: int) -> None:
+        """Those that a launch was told to keep stay, whatever later launches are told."""
+        kept, older = self.record().get("kept", []), [at for at in self.checkpoints() if at <= step]
+        for at in older[:-_CHECKPOINTS_KEPT]:
+            if at not in kept:
+                self.checkpoint_at(at).unlink()
+
+    def check_writable(self) -> None:
+        if re.search("[\udc80-\udcff]", str(self.path)):
+            raise self.refusal("its name is not UTF-8, which the model's writer needs; rename it")
+        self.record()
+        self.rows()
+        for folder in (self._checkpoints, self.path / "tensorboard"):
+            if os.path.lexists(folder) and not folder.is_dir():
+                raise self._foreign(folder)
+        if (
+            os.path.lexists(self.model)
+            and not self.checkpoints()
+            and not (self.model.is_dir() and not os.listdir(self.model))
+        ):
+            raise self.refusal("it holds a model and no checkpoint to resume from; use another folder")
+
+    def prepare(self) -> None:
+        """Once nothing can refuse the launch any more."""
+        self._checkpoints.mkdir(exist_ok=True)
+        for folder in (self.path, self._checkpoints):
+            for name in os.listdir(folder):
+                if name.endswith(UNFINISHED) or re.fullmatch(r"step-\d{8,}\.partial", name):
+                    remove(folder / name)
+
+    def save_model(self, write: Callable[[Path], None]) -> None:
+        """A model that this run did not write, or that was edited since, is moved aside."""
+        with replacing(self.model) as unfinished:
+            write(unfinished)
+            if not any(unfinished.glob("*.safetensors")):  # transformers only logs some failures
+                raise OSError(f"The model's weights were not written to {self.model}.")
+            written, old = _fingerprint(unfinished), _fingerprint(self.model)
+            if old is not None and old in (written, self.record().get("model"), {}):
+                remove(self.model)
+            elif os.path.lexists(self.model):
+                names = (self.path / f"model.kept-{number}" for number in itertools.count(1))
+                aside = self.model.rename(next(name for name in names if not os.path.lexists(name)))
+                logger.warning("%s may not be this run's own, so it is kept as %s.", self.model, aside.name)
+        self.note(model=written)
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """The system frees the lock when its process dies, so a killed run never blocks the next."""
+        lock = self.path / _LOCK
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held = _acquire(lock)
+        except (OSError, ValueError) as error:
+            raise self.refusal(f"it cannot be written to: {getattr(error, 'strerror', error)}") from None
+        if held is None:
+            raise self.refusal("another launch is using it; wait for that to end, or use another folder")
+        with held:
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+
+    def is_owned(self) -> bool:
+        try:
+            with (self.path / _LOCK).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError) or error.errno in _NO_LOCKS
+        return False
+
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+def _acquire(lock: Path) -> io.BufferedWriter | None:
+    for _ in range(_LOCK_TRIES):  # `is_owned` holds it for an instant
+        file = lock.open("ab")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # its last owner may have removed it since
+                return file
+        except OSError as error:
+            if error.errno in _NO_LOCKS:
+                logger.warning("%s has no file locks, so a second launch into it would not be noticed.", lock.parent)
+                return file
+        file.close()
+        time.sleep(0.05)
+    return None
+
+
+def _fingerprint(folder: Path) -> dict[str, int] | None:
+    if folder.is_symlink() or not folder.is_dir():
+        return None
+    return {str(file.relative_to(folder)): _checksum(file) for file in folder.rglob("*") if file.is_file()}
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,41 @@
+"""Everything that decides a run's result, as one flat record. Two runs are the same if these are equal."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+from optim_factories.core.calls import is_config, read_call
+from optim_factories.core.errors import Report
+from optim_factories.core.files import absolute
+from optim_factories.core.resolve import resolve
+from optim_factories.preflight.job import Job
+
+JOB_SETTINGS = ("model", "data", "max_steps", "batch_size", "seq_length", "precision", "resume_from")
+"""Losses compare only where these agree."""
+
+
+def settings_of(job: Job, optim: object, data_checksum: str) -> dict[str, Any]:
+    found = resolve(optim, Report(), job.batch_size * job.seq_length)
+    paths = {name: _located(getattr(job, name)) for name in ("model", "resume_from")}
+    settings = {
+        "optimizer": found.optimizer.name,
+        **{f"optimizer_fn.{name}": value for name, value in found.optimizer.options.items()},
+        "lr_scheduler": found.schedule.name,
+        **{f"lr_scheduler.{name}": value for name, value in found.schedule.options.items()},
+        "clip_grad": found.clip_grad,
+        **vars(found.groups),
+        **{name: getattr(job, name) for name in (*JOB_SETTINGS, "seed")} | paths | {"data": data_checksum},
+        **job.loss_scaling,
+    }
+    return json.loads(json.dumps(settings, default=_plain))
+
+
+def _located(name: str | None) -> str | None:
+    return os.path.realpath(absolute(name)) if name and os.path.exists(absolute(name)) else name
+
+
+def _plain(value: Any) -> object:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return vars(value)
+    return read_call(value).name if callable(value) or is_config(value) else str(value)

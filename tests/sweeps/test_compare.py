@@ -1,0 +1,86 @@
+"""Ranking runs. The folders are written by the job's own writer, with chosen losses."""
+
+import json
+import shutil
+
+import pytest
+from support.programs import ROOT
+from typer.testing import CliRunner
+
+import optim_factories as of
+from optim_factories.cli import app
+from optim_factories.training.folder import RunFolder
+
+
+def write_run(root, optimizer, lr, loss, seed=0, status="done", **settings):
+    folder = RunFolder(root / f"{optimizer}-{lr}-{seed}-{len(settings)}")
+    job = dict.fromkeys(("model", "data", "max_steps", "batch_size", "seq_length", "precision", "resume_from"), 2)
+    with folder.owned():
+        folder.write_rows([])
+        for step, value in enumerate((5.0, loss)):
+            folder.add_row({"step": step, "lr": lr, "train_loss": value, "val_loss": value})
+        folder.note(
+            status=status, settings=job | {"optimizer": optimizer, "optimizer_fn.lr": lr, "seed": seed} | settings
+        )
+    return folder
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, ["compare", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_settings_rank_by_their_mean_and_runs_by_their_own_loss(tmp_path):
+    for optimizer, losses in (("adamw", (1.0, 4.0)), ("muon", (2.0, 2.2))):
+        for seed, loss in enumerate(losses):
+            write_run(tmp_path, optimizer, 1e-3, loss, seed)
+    lines = [line.split() for line in command(tmp_path).stdout.splitlines()[2:4]]
+    assert [line[:4] for line in lines] == [
+        ["muon", "lr=0.001", "2.1000", "0.1414"],
+        ["adamw", "lr=0.001", "2.5000", "2.1213"],
+    ]
+    runs = json.loads(command(tmp_path, "--json").stdout)
+    assert [(run["val_loss"], run["mean"]) for run in runs] == [(1.0, 2.5), (2.0, 2.1), (2.2, 2.1), (4.0, 2.5)]
+
+
+def test_every_status_is_a_row_and_only_a_finished_run_has_a_loss(tmp_path):
+    for lr, status in enumerate(("diverged", "failed", "running", "running", "done"), 1):
+        folder = write_run(tmp_path, "sgd", lr, 1.0, status=status)
+    with RunFolder(str(folder.path).replace("sgd-5", "sgd-4")).owned():
+        found = [(run["lr"], run["status"], run["val_loss"]) for run in of.compare(tmp_path).to_list()]
+    assert found[0] == (5, "done", 1.0)
+    assert sorted(found[1:]) == [(1, "diverged", None), (2, "failed", None), (3, "failed", None), (4, "running", None)]
+
+
+@pytest.mark.parametrize(
+    ("losses", "warning"),
+    [((3, 2, 1), "highest"), ((1, 2, 3), "lowest"), ((2, 1, 3), None), ((2, 1, float("nan")), None), ((1,), None)],
+)
+def test_the_edge_of_the_grid(losses, warning, tmp_path):
+    for lr, loss in enumerate(losses, 1):
+        write_run(tmp_path, "sgd", lr, loss)
+    assert [warning in line for line in of.compare(tmp_path).warnings] == [True] * bool(warning)
+
+
+def test_runs_that_differ_are_told_apart_and_never_averaged(tmp_path):
+    write_run(tmp_path, "sgd", 1, 1.0)
+    write_run(tmp_path, "sgd", 1, 2.0, seed=1, max_steps=9)
+    comparison = of.compare(tmp_path)
+    assert [(run["name"], run["spread"]) for run in comparison.to_list()] == [
+        ("sgd lr=1 max_steps=2", None),
+        ("sgd lr=1 max_steps=9", None),
+    ]
+    assert "differ in max_steps" in comparison.warnings[0]
+
+
+def test_a_released_run_is_ranked_and_plotted_too(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/format_1/job/out", tmp_path / "old")
+    write_run(tmp_path, "sgd", 1, 9.0)
+    write_run(tmp_path, "sgd", 2, 9.0, status="diverged")
+    result = command(tmp_path, "--plot", tmp_path / "loss.svg", "--json")
+    assert [run["name"] for run in json.loads(result.stdout)] == ["old", "sgd lr=1", "sgd lr=2"]
+    assert "recorded no settings" in result.stderr and "peak learning rate" in (tmp_path / "loss.svg").read_text()
+
+
+def test_a_folder_without_runs_is_an_error(tmp_path):
+    result = command(tmp_path)
+    assert result.exit_code == 1 and "holds no run" in result.stderr

@@ -1,0 +1,134 @@
+import json
+import os
+from pathlib import Path
+
+import nemo_run as run
+import pytest
+from support.job import results, train
+from support.programs import command, contents
+from typer.testing import CliRunner
+
+import optim_factories as of
+from optim_factories.cli import app
+from optim_factories.sweeps import launch
+
+SMALL = ("batch_size=4", "seq_length=16", "val_every=4", "checkpoint_every=4", "max_steps=4")
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """The tasks of each experiment. They run in this process, which saves a NeMo import for each."""
+    experiments = []
+
+    def run_here(experiment, **_):
+        experiments.append([job.task for job in experiment.jobs])
+        experiment._prepare()
+        for job in experiment.jobs:
+            try:
+                run.run(job.task, direct=True)
+            except (FloatingPointError, of.OptimConfigError):
+                continue
+
+    monkeypatch.setattr(run.Experiment, "run", run_here)
+    monkeypatch.setattr(launch, "error_of", lambda _: "its log")
+    return experiments
+
+
+def sweep(out_dir, *arguments):
+    return CliRunner().invoke(app, ["sweep", "--out-dir", str(out_dir), *arguments], catch_exceptions=False)
+
+
+def test_every_config_meets_every_grid_and_a_rerun_does_only_what_is_missing(tmp_path, submitted):
+    configs = ("optim.clip_grad=1", "optim=adamw", "optim.optimizer_fn.weight_decay=0.2", "optim=lion", *SMALL)
+    assert sweep(tmp_path / "s", *configs, "--grid", "lr=1e-3", "--grid", "seed=0,1").exit_code == 0
+    assert sweep(tmp_path / "s", *configs, "--grid", "lr=0.001,3e-3", "--grid", "seed=1").exit_code == 0
+    before = contents(tmp_path)
+    assert sweep(tmp_path / "s", *configs, "--grid", "seed=0,1", "--grid", "lr=1e-3").exit_code == 0
+    assert list(map(len, submitted)) == [4, 2] and contents(tmp_path) == before
+
+    runs = {(each["optimizer"], each["lr"], each["seed"]): each["path"] for each in of.compare(tmp_path).to_list()}
+    train(tmp_path / "alone", of.adamw(lr=3e-3, weight_decay=0.2, clip_grad=1), seed=1, max_steps=4)
+    assert len(runs) == 6 and results(runs["adamw", 3e-3, 1]) == results(tmp_path / "alone")
+
+
+def test_a_grid_reaches_the_schedule_and_a_config_can_be_a_file(tmp_path, submitted):
+    (tmp_path / "a.yaml").write_text("_factory_: sgd(lr=0.1)")
+    grid = ("--grid", "warmup_steps=1", "--grid", "lr_scheduler=linear,wsd(decay_steps=2,min_lr=0.01)")
+    runs = json.loads(sweep(tmp_path / "s", str(tmp_path / "a.yaml"), *SMALL, *grid, "--json").stdout)
+    rates = {each["settings"]["lr_scheduler"]: [float(row["lr"]) for row in results(each["path"])] for each in runs}
+    assert rates == {
+        "linear": pytest.approx([0.05, 0.1, 0.2 / 3, 0.1 / 3]),
+        "wsd": pytest.approx([0.05, 0.1, 0.1, 0.055]),
+    }
+
+
+def test_divergence_is_a_result_and_a_failure_is_tried_again(tmp_path, submitted):
+    configs = [of.sgd(lr=1e30), of.sgd(param_rules=[of.param_rule("nope", lr_mult=2)]), of.sgd()]
+    options = {"out_dir": tmp_path, "max_steps": 2, "batch_size": 2, "seq_length": 8}
+    for _ in range(2):
+        with pytest.raises(of.JobFailed, match="its log"):
+            of.sweep(configs, **options)
+    assert [each["status"] for each in of.sweep(configs[::2], **options).to_list()] == ["done", "diverged"]
+    assert list(map(len, submitted)) == [3, 1]
+
+
+@pytest.mark.parametrize("change", ["max_steps=8", "data"])
+def test_other_job_settings_do_not_join_a_sweep(change, tmp_path, submitted):
+    (data := tmp_path / "a.txt").write_text("abc" * 99)
+    arguments = (tmp_path / "s", "optim=sgd", *SMALL, f"data={data}")
+    sweep(*arguments)
+    data.write_text(("cba" if change == "data" else "abc") * 99)
+    result = sweep(*arguments, *[change] * (change != "data"))
+    assert result.exit_code == 1 and "would not compare" in result.stderr and len(submitted) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("optim=adamw optim=sgd --grid lr=1e-3,-1", "lr=-1"),
+        ("optim=sgd optim=adamw --grid momentum=0.9", "adamw has no such setting"),
+        ("optim=adamw --grid lr=1e-3,0.001", "same settings"),
+        ("optim=adamw --grid lr=1 --grid lr=2", "each name once"),
+        ("optim=adamw --grid lr=", "at least one value"),
+        ("optim=adamw optim=distributed_fused_adam", "only under MegatronStrategy"),
+        ("optim=adamw data=nowhere", "no such file"),
+        ("optim=adamw out_dir=x", "--out-dir"),
+        ("max_steps=3", "at least one optimizer"),
+        (
+            "optim=adamw " + " ".join(f"--grid {name}={','.join('123456789')}" for name in "abcdefghijkl"),
+            "at most 1,000",
+        ),
+        ("optim=adamw run.executor=slurm(account=a,host=h,user=u,job_dir=/j)", "login node"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_it_is_checked_whole_before_anything_starts(arguments, message, tmp_path, submitted):
+    result = sweep(tmp_path / "s", *arguments.split())
+    assert result.exit_code == 1 and message in result.stderr
+    assert not submitted and not os.listdir(tmp_path)
+
+
+def check_a_real_sweep(tmp_path, *executor):
+    failing = ("optim=lion", "optim.param_rules=[param_rule(pattern=nope)]")
+    arguments = ("optim=sgd(lr=1e30)", *failing, "optim=adamw", *SMALL, *executor, "--out-dir", "my $weep", "--json")
+    experiments = Path(os.environ["NEMORUN_HOME"], "experiments/sweep")
+    before = len(list(experiments.glob("*")))
+    result = command("optim-factories", "sweep", *arguments, cwd=tmp_path, succeeds=False)
+    runs = {each["optimizer"]: each for each in json.loads(result.stdout)}
+    assert {name: each["status"] for name, each in runs.items()} == {
+        "adamw": "done",
+        "sgd": "diverged",
+        "lion": "failed",
+    }
+    assert "matches no parameter" in runs["lion"]["error"] and "[3/3] adamw" in result.stderr
+    assert len(list(experiments.glob("*"))) == before + 1
+
+
+@pytest.mark.slow
+def test_on_this_machine(tmp_path):
+    check_a_real_sweep(tmp_path)
+
+
+@pytest.mark.slurm
+def test_on_slurm(tmp_path):
+    check_a_real_sweep(tmp_path, "run.executor=slurm(account=lab,partition=debug,time=00:10:00)")

@@ -1,0 +1,151 @@
+"""The job loses nothing in its out_dir, and notices what changed."""
+
+import os
+import signal
+import tempfile
+
+import pytest
+import torch
+from support.job import SMALL, final_weights, results, save_model, train
+from support.programs import contents, metrics
+from support.ranks import on_ranks
+
+import optim_factories as of
+from optim_factories.training.folder import RunFolder
+from optim_factories.training.model import LanguageModel
+
+
+def steps_kept(out_dir):
+    return [int(name[5:-5]) for name in sorted(os.listdir(out_dir / "checkpoints"))]
+
+
+@pytest.mark.parametrize(
+    "name", ["model/weights.bin", "model", "metrics.csv", "run.json", "checkpoints", "tensorboard"]
+)
+def test_what_it_did_not_write_is_left_alone(name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"mine": 1}')
+    before = contents(tmp_path)
+    with pytest.raises(of.OptimConfigError, match=f"holds a {name.split('/')[0]}"):
+        train(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_its_own_model_is_replaced_and_an_edited_one_is_kept(tmp_path, logged):
+    for steps in (1, 2):
+        train(tmp_path, max_steps=steps)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoints", "metrics.csv", "model", "run.json", "tensorboard"]
+    (tmp_path / "model/README.md").write_text("mine")
+    train(tmp_path, max_steps=3)
+    assert (tmp_path / "model.kept-1/README.md").read_text() == "mine" and len(logged("model.kept-1")) == 1
+
+
+def test_it_does_not_succeed_without_its_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.PreTrainedModel.save_pretrained", lambda *_: None)
+    with pytest.raises(OSError, match="not written"):
+        train(tmp_path, max_steps=1)
+    assert of.compare(tmp_path).to_list()[0]["status"] == "failed"
+
+
+def test_one_launch_at_a_time(tmp_path):
+    train(tmp_path, max_steps=1)
+    with RunFolder(tmp_path).owned(), pytest.raises(of.OptimConfigError, match="another launch is using it"):
+        train(tmp_path, max_steps=2)
+    assert len(train(tmp_path, max_steps=2)) == 2
+
+
+@pytest.mark.parametrize("name", ["notes::run", "a[0]*?", "file:x", "{a} $HOME %s\n", "café 字"])
+def test_a_path_is_a_path_and_nothing_goes_through_the_temporary_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes").write_text("mine")
+    monkeypatch.setattr(tempfile, "mkstemp", lambda *_, **__: pytest.fail("a temporary file"))
+    train(name, max_steps=1)
+    assert len(train(name, max_steps=2)) == 2 and steps_kept(tmp_path / name) == [1, 2]
+    assert sorted(os.listdir()) == sorted([name, "notes"]) and (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_path_that_the_model_could_not_be_saved_to_is_refused_before_training(tmp_path):
+    with pytest.raises(of.OptimConfigError, match="not UTF-8"):
+        train(tmp_path / os.fsdecode(b"caf\xe9"))
+
+
+def test_another_model_is_refused_whatever_its_name(tmp_path):
+    out_dir, start = tmp_path / "out", save_model(tmp_path / "a", seed=1)
+    train(out_dir, model=start, max_steps=1)
+    before = contents(out_dir)
+    for folder in ("b", "a"):
+        with pytest.raises(of.OptimConfigError, match="the checkpoint began from model="):
+            train(out_dir, model=save_model(tmp_path / folder, seed=2))
+    assert contents(out_dir) == before
+    assert len(train(out_dir, model=save_model(tmp_path / "moved", seed=1), max_steps=2)) == 2
+
+
+def test_other_data_of_the_same_name_and_size_is_noticed(tmp_path, logged):
+    for steps, text in ((1, "abc"), (2, "cba")):
+        (tmp_path / "a.txt").write_text(text * 100)
+        train(tmp_path / "out", of.sgd(), data=str(tmp_path / "a.txt"), max_steps=steps)
+    assert len(logged("data's checksum")) == 1
+    assert "resumed at step 1 with another data" in str(of.compare(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sigterm_to_any_rank_saves_a_checkpoint(ranks, tmp_path):
+    def stopped(rank):
+        def step(self, *args, real=LanguageModel.training_step):
+            if self.global_step == 5 and rank == ranks - 1:
+                signal.raise_signal(signal.SIGTERM)
+            return real(self, *args)
+
+        LanguageModel.training_step = step
+        with pytest.raises(SystemExit) as stop:
+            of.train(out_dir=str(tmp_path / "stopped"), max_steps=12, **SMALL)
+        return stop.value.code
+
+    assert on_ranks(stopped, ranks, join_group=False) == [143] * ranks
+    assert steps_kept(tmp_path / "stopped") == [4, 6] and of.compare(tmp_path).to_list()[0]["status"] == "failed"
+    train(tmp_path / "stopped")
+    train(tmp_path / "whole")
+    assert metrics(tmp_path / "stopped", "val_loss") == pytest.approx(metrics(tmp_path / "whole", "val_loss"), abs=1e-4)
+
+
+def test_kept_checkpoints_outlive_a_launch_that_does_not_ask(tmp_path):
+    train(tmp_path, max_steps=11, keep_every=5)
+    assert steps_kept(tmp_path) == [5, 10, 11]
+    train(tmp_path, max_steps=20)
+    assert steps_kept(tmp_path) == [5, 10, 16, 20]
+
+
+@pytest.mark.parametrize("source", ["trunk", "trunk/checkpoints/step-00000004.ckpt"])
+def test_a_cooldown_branch_equals_the_whole_run_and_leaves_its_source_alone(source, tmp_path):
+    cooled = of.adamw(lr_scheduler=of.wsd(warmup_steps=2, decay_steps=4, max_steps=12))
+    train(tmp_path / "trunk", of.adamw(lr_scheduler=of.flat(warmup_steps=2)), max_steps=8)
+    before = contents(tmp_path / "trunk")
+    for steps in (10, 12):  # the second launch resumes the branch
+        train(tmp_path / "branch", cooled, resume_from=str(tmp_path / source), max_steps=steps)
+    train(tmp_path / "whole", cooled)
+    torch.testing.assert_close(final_weights(tmp_path / "branch"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert [row["train_loss"] for row in results(tmp_path / "branch")] == [
+        row["train_loss"] for row in results(tmp_path / "whole")
+    ]
+    assert contents(tmp_path / "trunk") == before
+
+
+@pytest.mark.parametrize(
+    ("out_dir", "steps", "message"),
+    [("a", 4, "an out_dir of its own"), ("b", 4, "began elsewhere"), ("new", 2, "counts from 0")],
+)
+def test_a_branch_that_would_be_ignored_is_refused(out_dir, steps, message, tmp_path):
+    for name in "ab":
+        train(tmp_path / name, max_steps=2)
+    before = contents(tmp_path)
+    with pytest.raises(of.OptimConfigError, match=message):
+        train(tmp_path / out_dir, resume_from=str(tmp_path / "a"), max_steps=steps)
+    assert contents(tmp_path) == before
+
+
+def test_metrics_that_a_spreadsheet_saved_still_resume(tmp_path):
+    rows = train(tmp_path, max_steps=4)
+    lines = (tmp_path / "metrics.csv").read_text().splitlines()
+    quoted = ('"' + line.replace(",", '","') + '"' for line in lines)
+    (tmp_path / "metrics.csv").write_bytes("\r\n".join(quoted).encode("utf-8-sig"))
+    assert train(tmp_path, max_steps=5)[:4] == rows
