@@ -13,12 +13,12 @@ import optim_factories as of
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--data", help="a text file or folder; the default is Python's reference manual")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name or folder")
+    parser.add_argument("--data", help="a text or JSONL file, or a folder; the default is Python's reference manual")
     parser.add_argument("--out-dir", default="runs/hf_finetune", help="a second launch resumes from it")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--precision", default="32-true")
+    parser.add_argument("--steps", type=int, default=200, help="the number of updates")
+    parser.add_argument("--ranks", type=int, default=1, help="processes on this machine, one for each GPU")
+    parser.add_argument("--precision", default="32-true", help="or bf16-mixed, bf16-true, 16-mixed, 16-true")
     parser.add_argument("--fallback", action="store_true", help="use torch's Adam where TE is not usable")
     arguments = parser.parse_args()
 

@@ -30,8 +30,8 @@ def recipe(results: str, gpus: int) -> run.Partial:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", type=int, default=1)
-    parser.add_argument("--results", default="runs")
+    parser.add_argument("--gpus", type=int, default=1, help="the GPUs to use on this machine")
+    parser.add_argument("--results", default="runs", help="the folder for logs and checkpoints")
     parser.add_argument("--dryrun", action="store_true", help="check without running")
     arguments = parser.parse_args()
 

@@ -32,11 +32,11 @@ def recipe(results: str, nodes: int) -> run.Partial:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--account", required=True)
-    parser.add_argument("--partition")
-    parser.add_argument("--container", required=True)
+    parser.add_argument("--account", required=True, help="your Slurm account")
+    parser.add_argument("--partition", help="the Slurm partition")
+    parser.add_argument("--container", required=True, help="a NeMo image, such as a .sqsh file")
     parser.add_argument("--results", required=True, help="a folder that every node can write")
-    parser.add_argument("--nodes", type=int, default=4)
+    parser.add_argument("--nodes", type=int, default=4, help="nodes of 8 GPUs each")
     parser.add_argument("--dryrun", action="store_true", help="check, and write the sbatch script without submitting")
     arguments = parser.parse_args()
 

@@ -30,7 +30,7 @@ def pythia_160m_optim(megatron: bool = True, precision: Precision = _BF16) -> ru
 
     Source: EleutherAI/pythia, models/160M/pythia-160m.yml.
     Not in the source: which parameters skip decay (here biases and norms).
-    Pythia's trainer had a cosine that reached the floor near step 115,000; docs/presets.md compares the two.
+    Pythia's trainer had a cosine that reached the floor near step 115,000; docs/schedules.md compares them.
     """
     return _adamw(megatron, precision, lr=6e-4, lr_scheduler=cosine_annealing(warmup_ratio=0.01, max_steps=143_000))
 

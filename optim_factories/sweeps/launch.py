@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -101,8 +102,8 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
             task, own_executor = prepare(task, executor, name)
             job = resolve_job(read_call(task), report)
             assert job is not None
-            if job.model:  # from its config alone; the default model has no name to look up
-                explain(task, job.model)
+            for warning in explain(task, job.model).warnings:  # a worker's would stay in its log
+                report.warn(warning)
             if (source := (job.data, job.text_key)) not in checksums:
                 checksums[source] = checksum_of(read_texts(*source))
             settings = settings_of(job, task.optim, checksums[source])
@@ -116,6 +117,7 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
             planned.append(_Planned(task, own_executor, settings, folder))
     if report.problems:
         raise OptimConfigError(*{str(problem): problem for problem in report.problems}.values())
+    report.conclude()
     return planned
 
 
@@ -148,13 +150,12 @@ def _is_settled(planned: _Planned) -> bool:
 def _run(missing: list[_Planned], name: str, plugins: Sequence[run.Plugin]) -> None:
     on_slurm = isinstance(missing[0].executor, run.SlurmExecutor)
     with run.Experiment(name, enable_goodbye_message=False, skip_status_at_exit=True) as experiment:
-        experiment.console.quiet = True
         for index, each in enumerate(missing):
             experiment.add(each.task, each.executor, name=f"run_{index}", plugins=list(plugins))
         for each in missing:
             with each.folder.owned():
                 each.folder.note(status="queued", error=None, settings=each.settings)
-        with _showing_progress(missing), _cancelling(experiment):
+        with _showing_progress(missing), _watched(experiment):
             experiment.run(sequential=not on_slurm)
             if on_slurm or len(missing) == 1:
                 experiment._wait_for_jobs(experiment.jobs)
@@ -165,14 +166,19 @@ def _run(missing: list[_Planned], name: str, plugins: Sequence[run.Plugin]) -> N
 
 
 @contextlib.contextmanager
-def _cancelling(experiment: run.Experiment) -> Iterator[None]:
-    """Jobs that outlived an interrupted sweep would be submitted twice by the next."""
+def _watched(experiment: run.Experiment) -> Iterator[None]:
+    """With NeMo-Run's own display off, which knows neither steps nor divergence."""
+    was_quiet, experiment.console.quiet = experiment.console.quiet, True
     try:
         yield
-    except BaseException:
+    except BaseException:  # jobs that outlived the sweep would be submitted twice by the next
         for job in (job for job in experiment.jobs if job.launched):
             experiment.cancel(job.id)
         raise
+    finally:
+        if experiment._live_progress:
+            experiment._live_progress.stop()
+        experiment.console.quiet = was_quiet
 
 
 @contextlib.contextmanager
@@ -186,7 +192,7 @@ def _showing_progress(missing: list[_Planned]) -> Iterator[None]:
             text = f"step {result.steps} of {each.settings['max_steps']}" if status == "running" else status
             if status != "queued" and shown.get(index) != text:
                 shown[index], loss = text, f", val_loss {result.val_loss:.4f}" if result.val_loss is not None else ""
-                logger.info("[%d/%d] %s: %s%s", index + 1, len(missing), label, text, loss)
+                print(f"[{index + 1}/{len(missing)}] {label}: {text}{loss}", file=sys.stderr)
 
     def watch() -> None:
         while not over.wait(_PROGRESS_SECONDS):

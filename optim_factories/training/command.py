@@ -1,5 +1,6 @@
 """The `nemo_run.cli` entry point: importing it registers every factory and `nemo optim train`."""
 
+import inspect
 import re
 from collections.abc import Callable
 
@@ -53,4 +54,6 @@ class TrainContext(RunContext):
 
 load_plugins()
 check_nemos_commands()
-run.cli.entrypoint(train, namespace="optim", run_ctx_cls=TrainContext)
+# NeMo-Run would leave the docstring's Args out of --help. Each becomes a paragraph, which it does not reflow.
+_HELP = re.sub(r"\n {8}", " ", inspect.getdoc(train) or "").replace("Args:\n", "").replace("\n    ", "\n\n")
+run.cli.entrypoint(train, namespace="optim", help=f"\n{_HELP}", run_ctx_cls=TrainContext)

@@ -82,7 +82,7 @@ def test_equals_its_trainers_formula_within_one_warmup_step(preset, trainer, len
 
 
 def test_pythia_differs_from_its_trainer_as_the_manual_says():
-    curve, page = curve_of(of.pythia_160m_optim), (ROOT / "docs/presets.md").read_text()
+    curve, page = curve_of(of.pythia_160m_optim), (ROOT / "docs/schedules.md").read_text()
     for step in (1430, 72_215, 115_000, 143_000):
         shown = (f"{rate:.2e}".replace("e-0", "e-") for rate in (neox_at_pythias_time(step), curve(step)))
         assert f"| {step:,} | {' | '.join(shown)} |" in page

@@ -80,3 +80,11 @@ def test_nemos_model_gets_nemos_kind_of_module():
 def test_what_does_not_fit_is_refused_at_once(config, host, message):
     with pytest.raises(of.OptimConfigError, match=message):
         of.attach(config, host())
+
+
+def test_lightnings_deepspeed_strategy_is_refused():
+    module = Module()
+    of.attach(CONFIG, module)
+    module.trainer = pl.Trainer(strategy="deepspeed", max_steps=2, **QUIET)  # a fit would need a GPU
+    with pytest.raises(of.OptimConfigError, match="strategy='DeepSpeedStrategy'"):
+        module.configure_optimizers()

@@ -44,6 +44,7 @@ def test_a_setting_left_over_from_the_stock_section_is_refused(tmp_path):
     assert "optimizer.lr=0.1: remove it" in train("automodel", CONFIG, tmp_path, options=section("lion", lr=0.1)).error
 
 
+PIPELINE = {"distributed": {"strategy": "fsdp2", "pp_size": 2, "pipeline": {"pp_microbatch_size": 1}}}
 LORA = {"_target_": "nemo_automodel.components._peft.lora.PeftConfig", "match_all_linear": True, "use_triton": False}
 
 
@@ -54,8 +55,9 @@ LORA = {"_target_": "nemo_automodel.components._peft.lora.PeftConfig", "match_al
         (of.external("torch.optim.RMSprop", 1e-3), {}),
         (of.muon(master_weights=True), {"ranks": 2, "bf16": True}),
         (of.adamw(), {"options": {"peft": LORA}}),
+        (of.lion(lr_scheduler=of.linear()), {"ranks": 2, "micro_batch": 4, "bf16": True, "options": PIPELINE}),
     ],
-    ids=["an empty group", "external", "sharded", "lora"],
+    ids=["an empty group", "external", "sharded", "lora", "pipeline"],
 )
 def test_resume_is_exact(config, settings, tmp_path):
     whole = train("automodel", config, tmp_path / "whole", **settings)
@@ -81,9 +83,6 @@ def test_a_parameter_that_had_no_gradient_is_saved_and_loaded(tmp_path):
     saved = state_of_a_new_optimizer(step=True)
     assert saved.keys() == state_of_a_new_optimizer(step=False).keys()
     assert (saved["state.0.weight.step"], saved["state.1.weight.step"]) == (1, 0)
-
-
-PIPELINE = {"distributed": {"strategy": "fsdp2", "pp_size": 2, "pipeline": {"pp_microbatch_size": 1}}}
 
 
 def test_what_needs_the_whole_model_is_refused_in_a_pipeline(tmp_path):

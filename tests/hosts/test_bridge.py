@@ -53,6 +53,16 @@ def test_tensor_ranks_give_muons_update(tmp_path):
     assert (got - wanted).norm() < 0.05 * wanted.norm()
 
 
+def test_pipeline_stages_take_rules_by_global_number_and_resume(tmp_path):
+    config, options = of.muon(lr=1e-2, **OPTIONS), {"model.pipeline_model_parallel_size": 2}
+    settings = {"ranks": 2, "options": options | {"model.pipeline_dtype": torch.float32}}
+    whole = train("bridge", config, tmp_path / "whole", **settings)
+    assert whole.sizes["Muon, *layers.0.*"] > 0 == whole.sizes["Muon, *layers.1.*"]  # the first stage's share
+    train("bridge", config, tmp_path / "parts", stop=4, **settings)
+    resumed = train("bridge", config, tmp_path / "parts", **settings)
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
 def test_lengths_in_tokens_use_the_runs_batch(tmp_path):
     seen = train("bridge", of.lion(lr=0.3, lr_scheduler=of.flat(warmup_tokens=64)), tmp_path, steps=3)
     assert [groups["default"][0] for groups in seen.groups] == pytest.approx([0.1, 0.2, 0.3])

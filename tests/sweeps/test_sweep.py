@@ -132,3 +132,9 @@ def test_on_this_machine(tmp_path):
 @pytest.mark.slurm
 def test_on_slurm(tmp_path):
     check_a_real_sweep(tmp_path, "run.executor=slurm(account=lab,partition=debug,time=00:10:00)")
+
+
+def test_a_configs_warning_is_shown_once(tmp_path, submitted, logged, monkeypatch):
+    monkeypatch.setattr(launch, "_run", lambda *_: None)
+    sweep(tmp_path, "optim=adamw", "optim.lr_scheduler=flat(warmup_steps=9)", *SMALL, "--grid", "seed=0,1")
+    assert len(logged("does not end within the run")) == 1
