@@ -52,7 +52,7 @@ class RunFolder:
             raise self._foreign(file) from None
 
     def _foreign(self, file: Path) -> OptimConfigError:
-        return self.refusal(f"it holds a {file.name} from something else; move that away, or use another folder")
+        return self.refusal(f"it holds a {file.name} that this job did not write; move it, or use another folder")
 
     def record(self) -> dict[str, Any]:
         """The run's status and settings. Empty in a new folder, and in one from format 1's release."""

@@ -25,14 +25,15 @@ def settings_of(job: Job, optim: object, data_checksum: str) -> dict[str, Any]:
         **{f"lr_scheduler.{name}": value for name, value in found.schedule.options.items()},
         "clip_grad": found.clip_grad,
         **vars(found.groups),
-        **{name: getattr(job, name) for name in (*JOB_SETTINGS, "seed")} | paths | {"data": data_checksum},
+        **{name: getattr(job, name) for name in (*JOB_SETTINGS, "seed")} | paths | {"data": job.data and data_checksum},
         **job.loss_scaling,
     }
     return json.loads(json.dumps(settings, default=_plain))
 
 
 def _located(name: str | None) -> str | None:
-    return os.path.realpath(absolute(name)) if name and os.path.exists(absolute(name)) else name
+    """Links stay as they are, since a worker in a container may see others."""
+    return os.path.abspath(absolute(name)) if name and os.path.exists(absolute(name)) else name
 
 
 def _plain(value: Any) -> object:

@@ -2,15 +2,21 @@ import json
 import os
 from pathlib import Path
 
+import fiddle as fdl
 import nemo_run as run
 import pytest
 from support.job import results, train
+from support.nets import PYTORCH_OPTIMIZERS
 from support.programs import command, contents
 from typer.testing import CliRunner
 
 import optim_factories as of
 from optim_factories.cli import app
+from optim_factories.core.calls import read_call
+from optim_factories.core.errors import Report
+from optim_factories.preflight.job import resolve_job
 from optim_factories.sweeps import launch
+from optim_factories.training.settings import settings_of
 
 SMALL = ("batch_size=4", "seq_length=16", "val_every=4", "checkpoint_every=4", "max_steps=4")
 
@@ -138,3 +144,24 @@ def test_a_configs_warning_is_shown_once(tmp_path, submitted, logged, monkeypatc
     monkeypatch.setattr(launch, "_run", lambda *_: None)
     sweep(tmp_path, "optim=adamw", "optim.lr_scheduler=flat(warmup_steps=9)", *SMALL, "--grid", "seed=0,1")
     assert len(logged("does not end within the run")) == 1
+
+
+def spared(name, param):
+    return param.ndim == 1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *(make(lr_scheduler=of.cosine_annealing(warmup_ratio=0.1)) for make in PYTORCH_OPTIMIZERS.values()),
+        of.pytorch_adam_with_cosine_annealing(),
+        of.pytorch_sgd_with_flat_lr(),
+        of.deepseek_v3_optim(megatron=False),
+        of.external("torch.optim.Adam", 1e-3, options={"betas": (0.8, 0.9)}),
+        of.sgd(no_weight_decay_cond=spared, param_rules=[of.param_rule("a")], lr_scheduler=of.multistep([2])),
+        of.sgd(lr_scheduler=of.wsd(warmup_tokens=5000)),
+    ],
+)
+def test_a_worker_records_the_settings_that_the_sweep_planned(config):
+    job = resolve_job(read_call(run.Partial(of.train)), Report())
+    assert settings_of(job, fdl.build(config), "") == settings_of(job, config, "")

@@ -9,6 +9,7 @@ import torch
 import yaml
 from nemo_automodel.cli import app
 from nemo_automodel.recipes.llm.train_ft import TrainFinetuneRecipeForNextTokenPrediction as Recipe
+from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from optim_factories.factories.saving import save_config
@@ -60,6 +61,10 @@ def redirect_cuda():
     real_empty = torch.empty_like
     torch.empty_like = lambda tensor, device=None, **options: real_empty(
         tensor, device=(device is not None and "cpu") or None, **options
+    )
+    real_stage = PipelineStage.__init__
+    PipelineStage.__init__ = lambda self, model, index, count, _, **options: real_stage(
+        self, model, index, count, torch.device("cpu"), **options
     )
     torch.cuda.current_device = lambda: 0
     torch.cuda.reset_peak_memory_stats = lambda *args: None

@@ -73,7 +73,8 @@ class Watching(callbacks.Callback):
         self.watch = watch
 
     def on_train_start(self, context):
-        if context.state.train_state.step == 0:
+        # Each stage would give its copy of the tied embedding other values.
+        if context.state.train_state.step == 0 and context.state.cfg.model.pipeline_model_parallel_size == 1:
             same_start_on_any_ranks(context.model[0], context.state.cfg.model.tensor_model_parallel_size)
             context.optimizer.reload_model_params()
         self.watch.begin(context.model[0])
