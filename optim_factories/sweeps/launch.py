@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -161,21 +162,28 @@ def _run(missing: list[_Planned], name: str, plugins: Sequence[run.Plugin]) -> N
                 experiment._wait_for_jobs(experiment.jobs)
                 experiment._waited = True
     for each, job in zip(missing, experiment.jobs, strict=True):
-        if each.folder.record()["status"] not in ("done", "diverged"):
+        if each.folder.record()["status"] not in ("done", "diverged") and not each.folder.is_owned():
             each.folder.note(status="failed", error=f"Job {job.id} ended {job.state.name}.\n{error_of(job.executor)}")
 
 
 @contextlib.contextmanager
 def _watched(experiment: run.Experiment) -> Iterator[None]:
     """With NeMo-Run's own display off, which knows neither steps nor divergence."""
+
+    def stop(number: int, _: object) -> None:
+        """NeMo-Run would wait for the jobs, or leave them for the next sweep to submit again."""
+        for job in (job for job in experiment.jobs if job.launched):
+            experiment.cancel(job.id)
+        raise SystemExit(128 + number)
+
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * (threading.current_thread() is threading.main_thread())
+    handlers = {each: signal.signal(each, stop) for each in signals if signal.getsignal(each) != signal.SIG_IGN}
     was_quiet, experiment.console.quiet = experiment.console.quiet, True
     try:
         yield
-    except BaseException:  # jobs that outlived the sweep would be submitted twice by the next
-        for job in (job for job in experiment.jobs if job.launched):
-            experiment.cancel(job.id)
-        raise
     finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
         if experiment._live_progress:
             experiment._live_progress.stop()
         experiment.console.quiet = was_quiet

@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import fiddle as fdl
@@ -7,7 +8,7 @@ import nemo_run as run
 import pytest
 from support.job import results, train
 from support.nets import PYTORCH_OPTIMIZERS
-from support.programs import command, contents
+from support.programs import command, contents, metrics, wait_until
 from typer.testing import CliRunner
 
 import optim_factories as of
@@ -165,3 +166,25 @@ def spared(name, param):
 def test_a_worker_records_the_settings_that_the_sweep_planned(config):
     job = resolve_job(read_call(run.Partial(of.train)), Report())
     assert settings_of(job, fdl.build(config), "") == settings_of(job, config, "")
+
+
+def check_a_stopped_sweep(tmp_path, *executor):
+    arguments = ("optim=adamw", "optim=lion", *SMALL, "max_steps=1e6", "checkpoint_every=1e6", *executor)
+    with subprocess.Popen(["optim-factories", "sweep", *arguments, "--out-dir", tmp_path]) as process:
+        wait_until(lambda: any(len(metrics(file.parent)) > 3 for file in tmp_path.glob("*/metrics.csv")), "some steps")
+        assert {each["status"] for each in of.compare(tmp_path).to_list()} == {"running"}
+        process.terminate()
+        assert process.wait(timeout=90) == 143
+    wait_until(lambda: {each["status"] for each in of.compare(tmp_path).to_list()} == {"failed"}, "the runs to end", 60)
+    assert list(tmp_path.glob("*/checkpoints/*.ckpt"))
+
+
+@pytest.mark.slow
+def test_stopping_a_sweep_stops_its_runs(tmp_path):
+    check_a_stopped_sweep(tmp_path)
+
+
+@pytest.mark.slurm
+def test_stopping_a_sweep_cancels_its_jobs(tmp_path):
+    check_a_stopped_sweep(tmp_path, "run.executor=slurm(account=lab,partition=debug,time=00:10:00)")
+    wait_until(lambda: not command("squeue", "--noheader").stdout, "an empty queue", 60)
