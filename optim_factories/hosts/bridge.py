@@ -73,6 +73,9 @@ def _configure(config: object, container: Any, step_size: StepSize) -> Settings:
         section, name = path.split(".")
         if value := getattr(getattr(container, section), name, None):
             report.error(path, value, remedy)
+    for name, default in LOSS_SCALE_DEFAULTS.items():
+        if (value := settings.optimizer.options.get(name, default)) != default:
+            report.error(f"config.{name}", value, "Bridge decides the loss scaling; set it in its mixed_precision")
     report.raise_problems()
 
     decay = settings.optimizer.weight_decay

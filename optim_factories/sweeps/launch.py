@@ -27,7 +27,7 @@ from optim_factories.sweeps.compare import Comparison, compare_runs, labels_of
 from optim_factories.sweeps.grid import Grid, expand
 from optim_factories.sweeps.results import read_result, runs_under
 from optim_factories.training.data import checksum_of, read_texts
-from optim_factories.training.folder import RunFolder
+from optim_factories.training.folder import RunFolder, source_of
 from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, error_of, prepare
 from optim_factories.training.settings import JOB_SETTINGS, settings_of
@@ -100,6 +100,10 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
             if task.out_dir:
                 raise refusal("out_dir", task.out_dir, "a sweep names its runs' folders; give only its own, --out-dir")
             task.out_dir, task.optim = str(out_dir / "run"), task.optim or default_optim()
+            if isinstance(
+                task.resume_from, (str, os.PathLike)
+            ):  # a run's newest checkpoint may be another by the next launch
+                task.resume_from = str(source_of(os.fspath(task.resume_from))[1])
             task, own_executor = prepare(task, executor, name)
             job = resolve_job(read_call(task), report)
             assert job is not None

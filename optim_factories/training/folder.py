@@ -26,6 +26,7 @@ OUTPUTS = re.compile(r"metrics\.csv|run\.json|checkpoints|tensorboard|model(\.ke
 _RELEASED_COLUMNS = COLUMNS[:4]
 _MARK = {"written_by": "optim-factories"}
 _LOCK, _LOCK_TRIES = ".optim-factories-lock", 20
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _CHECKPOINTS_KEPT = 2
 
 Row = dict[str, str]
@@ -181,7 +182,15 @@ class RunFolder:
         return False
 
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+def source_of(resume_from: str) -> tuple[RunFolder, Path]:
+    path = absolute(resume_from)
+    if path.is_dir():
+        source = RunFolder(path.parent if path.name == "checkpoints" else path, "resume_from")
+        if checkpoint := source.latest_checkpoint():
+            return source, checkpoint
+    elif zipfile.is_zipfile(path):
+        return RunFolder(path.resolve().parent.parent, "resume_from"), path
+    raise refusal("resume_from", resume_from, "it holds no checkpoint; give a run's out_dir, or one of its .ckpt files")
 
 
 def _acquire(lock: Path) -> io.BufferedWriter | None:

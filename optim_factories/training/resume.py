@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from optim_factories.core.files import absolute, replacing
 from optim_factories.core.log import log_resume_changes, logger
 from optim_factories.preflight.job import Job
 from optim_factories.runtime.checkpoint import START_AFRESH
-from optim_factories.training.folder import Row, RunFolder
+from optim_factories.training.folder import Row, RunFolder, source_of
 
 
 class PlainFiles(TorchCheckpointIO):
@@ -47,7 +46,7 @@ class Start(pl.Callback):
         if self._source and folder.path.resolve() in (Path(self._source), *Path(self._source).parents):
             raise refusal("resume_from", job.resume_from, "it is in out_dir; give the branch an out_dir of its own")
         if self.branches:
-            self._history, self.checkpoint = _source_of(str(job.resume_from))
+            self._history, self.checkpoint = source_of(str(job.resume_from))
         if self.checkpoint:
             logger.info("%s from %s.", "Branching" if self.branches else "Resuming", self.checkpoint)
 
@@ -90,14 +89,3 @@ def _same_start(saved: dict[str, Any], facts: dict[str, Any]) -> bool:
     # Format 1's release recorded only the name, and the folder may have moved since.
     names = [name and os.path.basename(os.path.normpath(name)) for name in (saved.get("model"), facts["model"])]
     return names[0] == names[1]
-
-
-def _source_of(resume_from: str) -> tuple[RunFolder, Path]:
-    path = absolute(resume_from)
-    if path.is_dir():
-        source = RunFolder(path.parent if path.name == "checkpoints" else path, "resume_from")
-        if checkpoint := source.latest_checkpoint():
-            return source, checkpoint
-    elif zipfile.is_zipfile(path):
-        return RunFolder(path.resolve().parent.parent, "resume_from"), path
-    raise refusal("resume_from", resume_from, "it holds no checkpoint; give a run's out_dir, or one of its .ckpt files")

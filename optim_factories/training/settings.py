@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import zlib
+from pathlib import Path
 from typing import Any
 
 from optim_factories.core.calls import is_config, read_call
@@ -13,11 +15,14 @@ from optim_factories.preflight.job import Job
 
 JOB_SETTINGS = ("model", "data", "max_steps", "batch_size", "seq_length", "precision", "resume_from")
 """Losses compare only where these agree."""
+_SAMPLES, _SAMPLE = 256, 4096
 
 
 def settings_of(job: Job, optim: object, data_checksum: str) -> dict[str, Any]:
     found = resolve(optim, Report(), job.batch_size * job.seq_length)
     paths = {name: _located(getattr(job, name)) for name in ("model", "resume_from")}
+    if (model := paths["model"]) and os.path.isdir(model):
+        paths["model"] = f"{model}@{_sampled_checksum(Path(model))}"
     settings = {
         "optimizer": found.optimizer.name,
         **{f"optimizer_fn.{name}": value for name, value in found.optimizer.options.items()},
@@ -34,6 +39,17 @@ def settings_of(job: Job, optim: object, data_checksum: str) -> dict[str, Any]:
 def _located(name: str | None) -> str | None:
     """Links stay as they are, since a worker in a container may see others."""
     return os.path.abspath(absolute(name)) if name and os.path.exists(absolute(name)) else name
+
+
+def _sampled_checksum(folder: Path) -> str:
+    """Tells a retrained model from the last one in its folder, without reading gigabytes for each run."""
+    checksum = 0
+    for file in sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin")):
+        with file.open("rb") as stream:
+            for offset in range(0, size := file.stat().st_size, max(_SAMPLE, size // _SAMPLES)):
+                stream.seek(offset)
+                checksum = zlib.crc32(stream.read(_SAMPLE), checksum)
+    return f"{checksum:08x}"
 
 
 def _plain(value: Any) -> object:

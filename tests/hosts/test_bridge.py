@@ -73,6 +73,13 @@ def test_another_optimizers_checkpoint_is_refused(tmp_path):
     assert "the state of adamw" in train("bridge", of.lion(), tmp_path).error
 
 
+def test_a_loss_scale_that_bridge_would_overwrite_is_refused(container):
+    config = of.distributed_fused_adam(precision="16-mixed")
+    config.config.hysteresis = 4
+    with pytest.raises(of.OptimConfigError, match="config.hysteresis=4.*mixed_precision"):
+        of.attach(config, container)
+
+
 def test_a_stock_recipes_settings_are_named_once(container, logged):
     # By its file, because importing the recipes needs libraries for the GPU.
     stock = runpy.run_path(f"{sys.modules['megatron.bridge'].__path__[0]}/recipes/utils/optimizer_utils.py")

@@ -89,6 +89,15 @@ def test_other_job_settings_do_not_join_a_sweep(change, tmp_path, submitted):
     assert result.exit_code == 1 and "would not compare" in result.stderr and len(submitted) == 1
 
 
+@pytest.mark.parametrize(("name", "folder"), [("model", "first/model"), ("resume_from", "first")])
+def test_a_start_that_has_trained_on_does_not_join_a_sweep(name, folder, tmp_path, submitted):
+    codes = []
+    for steps in (1, 1, 2):
+        train(tmp_path / "first", of.sgd(lr=0.1), max_steps=steps)
+        codes.append(sweep(tmp_path / "s", "optim=sgd", *SMALL, f"{name}={tmp_path / folder}").exit_code)
+    assert codes == [0, 0, 1] and len(submitted) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
