@@ -84,6 +84,7 @@ def test_a_pattern_that_no_stage_matches_fails_on_every_rank():
     assert "matches no parameter" in first.error and first.error == second.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "layout"),
     [
