@@ -9,8 +9,6 @@ TE_VERSIONS := 2.7.0 2.21.0
 TRITON_VERSIONS := 3.3.1 3.9.0
 CONTAINERS ?= 25.09 25.11 26.02
 CONTAINER_TESTS ?= not slurm
-# The other test files import NeMo, which those environments lack.
-HOST_TESTS := tests/hosts/test_contract.py tests/hosts/test_trainer.py tests/hosts/test_automodel.py tests/hosts/test_bridge.py
 
 .PHONY: install dev demo lint stubs test test-slow test-triton test-slurm test-containers test-hosts bench
 
@@ -68,9 +66,10 @@ test-slurm: dev
 test-containers: $(CONTAINERS:%=.twins/%/.built)
 	$(foreach tag,$(CONTAINERS),.twins/$(tag)/bin/python -m pytest -m "$(CONTAINER_TESTS)" &&) true
 
+# Each environment names its files, because the others import what it lacks.
 test-hosts: .hosts/automodel/.built .hosts/bridge/.built
-	.hosts/automodel/bin/python -m pytest -m "automodel or trainer" $(HOST_TESTS)
-	.hosts/bridge/bin/python -m pytest -m bridge $(HOST_TESTS)
+	.hosts/automodel/bin/python -m pytest -m "automodel or trainer" $(patsubst %,tests/hosts/test_%.py,contract trainer automodel)
+	.hosts/bridge/bin/python -m pytest -m bridge $(patsubst %,tests/hosts/test_%.py,contract bridge)
 
 bench: dev
 	$(BIN)/python benchmarks/step_time.py
