@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import sys
 import tempfile
@@ -36,10 +37,23 @@ def pytest_unconfigure():
 
 
 @pytest.fixture
-def logged(caplog):
+def listen_to(caplog, monkeypatch):
+    """listen_to(name): joins caplog to that logger, because freeing a run.Experiment empties the root's handlers."""
+
+    def join(name):
+        logger = logging.getLogger(name)
+        monkeypatch.setattr(logger, "handlers", [*logger.handlers, caplog.handler])
+        monkeypatch.setattr(logger, "propagate", False)
+
+    return join
+
+
+@pytest.fixture
+def logged(caplog, listen_to):
     """logged(text): the package's log lines that contain the text."""
     from optim_factories.core.log import warn_once
 
+    listen_to("optim_factories")
     warn_once.cache_clear()
     return lambda text="": [
         r.getMessage() for r in caplog.records if r.name == "optim_factories" and text in r.getMessage()

@@ -1,7 +1,5 @@
 """The torch.compile path, with the real compiler."""
 
-import logging
-
 import pytest
 import torch
 from support import references
@@ -90,8 +88,8 @@ def test_a_large_adam_with_masters_is_compiled_and_equals_torchs_kernel():
     torch.testing.assert_close(*outcomes, rtol=1e-5, atol=1e-6)
 
 
-def test_reaching_dynamos_limit_does_not_stop_the_run(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "propagate", True)
+def test_reaching_dynamos_limit_does_not_stop_the_run(caplog, listen_to):
+    listen_to("torch._dynamo")
     config, before = of.lion(lr=1e-2, compile=True), graphs()
     # No other test compiles for float64, so this variant is not in the cache.
     with torch._dynamo.config.patch(recompile_limit=0):
