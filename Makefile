@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 # Workers take `python` and `torchrun` from PATH, and DeepSpeed takes `ninja` from there.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# The twins and hosts are installed without bytecode. Unless Python may save it, each process compiles NeMo again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 # The oldest that a supported container has, and the newest.
@@ -10,7 +12,7 @@ TRITON_VERSIONS := 3.3.1 3.9.0
 CONTAINERS ?= 25.09 25.11 26.02
 CONTAINER_TESTS ?= not slurm
 
-.PHONY: install dev demo lint stubs test test-slow test-triton test-slurm test-containers test-hosts bench
+.PHONY: install dev demo lint stubs test test-slow test-triton test-slurm test-oldest-slurm test-containers test-hosts bench
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev
@@ -62,6 +64,10 @@ test-triton: dev
 
 test-slurm: dev
 	tests/slurm/with-cluster $(BIN)/pytest -m slurm
+
+# The oldest NeMo-Run needs our help to run a job without a container.
+test-oldest-slurm: .twins/25.09/.built
+	tests/slurm/with-cluster $(<D)/bin/python -m pytest -m slurm -k two_ranks_match_the_local_run tests/slurm
 
 test-containers: $(CONTAINERS:%=.twins/%/.built)
 	$(foreach tag,$(CONTAINERS),.twins/$(tag)/bin/python -m pytest -m "$(CONTAINER_TESTS)" &&) true

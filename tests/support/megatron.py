@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import multiprocessing
 import types
 
 import fiddle as fdl
@@ -10,6 +11,7 @@ import nemo_run
 import pytest
 import torch
 from megatron.core import optimizer as megatron_optimizer
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.transformer.moe import moe_utils
 from nemo import lightning as nl
 from nemo.collections import llm
@@ -129,6 +131,8 @@ def _recorded(run, save=None, gpt=None):
     """Calls run(model, recorder), and returns what happened."""
     redirect_cuda()
     _use_transformer_engine()
+    # Megatron would spawn this queue's server at the first save, and the server would import torch again.
+    filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
     nl.nemo_logger.lcp = types.SimpleNamespace(LocalCheckpointCallback=())  # from a package that needs CUDA
     llm.peft.utils.HAVE_TE = False
     moe_utils.te_general_gemm = None  # left undefined without Transformer Engine

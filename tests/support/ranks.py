@@ -1,6 +1,7 @@
 """Runs a function on gloo ranks. They are forked, so they share this process's slow imports and leak nothing back."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ def free_port():
 
 def _rank(function, rank, ranks, port, folder, join_group):
     os.setsid()
+    gc.freeze()  # a collection would walk, and so copy, all that the parent imported
     # OpenMP's threads do not survive a fork. Without the variable, Lightning would raise the count again.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
