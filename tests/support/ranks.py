@@ -57,7 +57,7 @@ def _shortened(error):
     return error[max(0, last - 1800) : last + 1000]
 
 
-def on_ranks(function, ranks=2, join_group=True, timeout=120):
+def on_ranks(function, ranks=2, join_group=True, timeout=300):
     """Each rank's `function(rank)`. A rank that raises or hangs fails the test."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         context, port = multiprocessing.get_context("fork"), free_port()

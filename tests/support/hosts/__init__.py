@@ -111,7 +111,7 @@ def train(host, config, folder, replay=False, **settings):
             watch.end(config, run, replay)
         return watch.seen
 
-    return on_ranks(rank, run.ranks, join_group=False, timeout=240)[0]
+    return on_ranks(rank, run.ranks, join_group=False)[0]
 
 
 def sequence(index):

@@ -28,6 +28,7 @@ from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_sp
 from megatron.bridge.training import callbacks, gpt_step, initialize, pretrain, setup
 from megatron.bridge.training import config as bridge
 from megatron.core import optimizer as mcore
+from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 from megatron.core.dist_checkpointing.strategies.filesystem_async import get_write_results_queue
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
@@ -40,6 +41,7 @@ def off(*names):
 
 
 def container_for(run):
+    MockGPTLowLevelDataset.size = 100  # documents; shuffling the default 100,000 takes longer than the run
     model = off("gradient_accumulation_fusion", "masked_softmax_fusion", "persist_layer_norm")
     model |= {"num_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "seq_length": LENGTH}
     model |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "use_cpu_initialization": True, "init_method_std": 0.5}
