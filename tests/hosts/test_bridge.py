@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from support import stored
 from support.hosts import Run, train
 
 import optim_factories as of
@@ -42,6 +43,13 @@ def test_megatrons_own_optimizers_equal_ours_and_resume(theirs, ours, tmp_path):
 def test_a_checkpoint_names_nothing_of_this_package_in_its_config(tmp_path):
     train("bridge", of.lion(), tmp_path, stop=1)
     assert "optim_factories" not in (tmp_path / "iter_0000001/run_config.yaml").read_text()
+
+
+def test_a_checkpoint_of_21cd714_resumes(tmp_path):
+    folder = stored.unpacked("21cd714/bridge.zip", tmp_path) / "muon"
+    seen = train("bridge", of.load(stored.FOLDER / "21cd714/configs/hosted-muon.yaml"), folder)
+    assert len(seen.groups) == 4
+    torch.testing.assert_close(seen.weights, torch.load(folder / "final.pt"), rtol=0, atol=2e-3)
 
 
 def test_tensor_ranks_give_muons_update(tmp_path):

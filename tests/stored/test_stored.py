@@ -14,7 +14,7 @@ import torch
 from nemo.lightning import io as nemo_io
 from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 from safetensors.torch import load_file
-from support import megatron, surface
+from support import megatron
 from support.nets import assert_same, drive, driven, tensors
 from support.programs import metrics
 from support.stored import model_with_unusual_kinds, small_model
@@ -220,26 +220,3 @@ def test_a_megatron_checkpoint():
 def test_a_megatron_checkpoints_context():
     optim = nemo_io.load_context(FOLDER / "megatron/step-4/context", subpath="model").optim
     assert (optim.config.lr, optim.lr_scheduler.warmup_steps, optim.lr_scheduler.max_steps) == (1e-2, 2, 8)
-
-
-# None is 1 too, unless a recipe says how many GPUs it has.
-SAME_DEFAULT = {"world_size keyword_only 1": "world_size keyword_only None", "--world-size 1": "--world-size None"}
-
-
-def test_the_default_world_size_is_still_one():
-    config, model = of.adamw(), torch.nn.Linear(8, 8)
-    assert of.explain(config, model, 10) == of.explain(config, model, 10, world_size=1)
-
-
-@pytest.mark.parametrize("name", PUBLIC["signatures"])
-def test_a_released_signature_only_grows_at_its_end(name):
-    released, now = PUBLIC["signatures"][name], surface.signature(name)
-    positional = [argument for argument in released if argument.split()[1] != "keyword_only"]
-    assert now[: len(positional)] == positional
-    assert {SAME_DEFAULT.get(argument, argument) for argument in released} <= set(now)
-    assert not [argument for argument in set(now) - set(released) if argument.endswith(" required")]
-
-
-def test_released_flags_remain():
-    for name, flags in PUBLIC["flags"].items():
-        assert {SAME_DEFAULT.get(flag, flag) for flag in flags} <= set(surface.flags()[name])

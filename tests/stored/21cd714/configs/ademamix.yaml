@@ -1,0 +1,19 @@
+optim:
+  _target_: optim_factories.targets.modules.pytorch_optimizer_module
+  optimizer_fn:
+    _target_: optim_factories.targets.optimizers.ademamix
+    _partial_: true
+    lr: 0.01
+    beta1: 0.9
+    beta2: 0.999
+    beta3: 0.9999
+    alpha: 5.0
+    eps: 1e-08
+    weight_decay: 0.1
+    alpha_warmup_steps: 6
+    beta3_warmup_steps: 6
+    master_weights: true
+  lr_scheduler:
+    _target_: optim_factories.targets.schedules.polynomial
+    power: 2.0
+  clip_grad: 0.5

@@ -1,0 +1,14 @@
+optim:
+  _target_: optim_factories.targets.modules.pytorch_optimizer_module
+  optimizer_fn:
+    _target_: own_updates._Borrowed_target
+    _partial_: true
+    lr: 0.05
+    momentum: 0.5
+    weight_decay: 0.1
+    master_weights: true
+  lr_scheduler:
+    _target_: own_updates._Stairs_target
+    drops: 3
+    warmup_steps: 2
+  clip_grad: 3.0
