@@ -88,6 +88,7 @@ def assign_roles(
     settings: Settings,
     report: Report,
     with_other_ranks: Callable[[Survey], Survey] = lambda survey: survey,
+    under_megatron: bool = False,
 ) -> list[tuple[Entry, Role]]:
     """For the trainable parameters of a model's parts. Problems are judged on the survey of the whole model."""
     groups, update = settings.groups, settings.optimizer.update
@@ -99,7 +100,7 @@ def assign_roles(
         places += places_of(model, listed) if groups.layer_decay else [None] * len(listed)
         if update and update.matrix_key:
             matrices |= _hidden_matrices(model, listed, patterns)
-    role_of = _role_finder(groups, settings.path == "megatron")
+    role_of = _role_finder(groups, settings.path == "megatron", under_megatron)
     found = [
         (entry, role_of(entry), place)
         for entry, place in zip(entries, places, strict=True)
@@ -124,17 +125,17 @@ def assign_roles(
     return [(e, role._replace(is_matrix=id(e) in matrices, depth=depths.get(place, 0))) for e, role, place in found]
 
 
-def _role_finder(groups: GroupSettings, megatron: bool) -> Callable[[Entry], Role]:
+def _role_finder(groups: GroupSettings, megatrons_own: bool, under_megatron: bool) -> Callable[[Entry], Role]:
     matchers = [_matcher(rule.pattern) for rule in groups.param_rules]
     biases_differ = groups.bias_lr_mult != 1.0 or groups.bias_weight_decay is not None
 
     def role_of(entry: Entry) -> Role:
         # Conditions written for NeMo's Megatron module expect the names that Megatron passes.
-        name = entry.raw_name if megatron else entry.name
+        name = entry.raw_name if megatrons_own or under_megatron else entry.name
         if groups.no_weight_decay_cond is not None:
             exempt = bool(groups.no_weight_decay_cond(name, entry.param))
         elif groups.no_decay == (NEMO_GROUPS,):
-            exempt = name.endswith(".bias") or entry.param.ndim == 1 if megatron else "bias" in name
+            exempt = name.endswith(".bias") or entry.param.ndim == 1 if megatrons_own else "bias" in name
         else:
             exempt = entry.kind in groups.no_decay or (entry.marked and bool(groups.no_decay))
         rule = next((i for i, matches in enumerate(matchers) if any(map(matches, entry.names))), -1) if matchers else -1

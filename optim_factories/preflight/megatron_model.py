@@ -76,7 +76,7 @@ def skeleton_of(recipe: Any, settings: Settings, report: Report, with_vocabulary
     weights = list(_with_lora(weights, lora)) if lora else weights
     root, by_param = _module_of(weights, config.share_embeddings_and_output_weights)
     entries = [replace(entry, raw_name=_WRAPPERS + entry.raw_name) for entry in list_globally(root)]
-    members = assign_roles([(root, entries)], settings, report)
+    members = assign_roles([(root, entries)], settings, report, under_megatron=True)
     check_numbers(settings.groups, [], strategy.expert_model_parallel_size > 1, report)
     found = {by_param[id(entry.param)]: (entry, role) for entry, role in members}
     return Skeleton(config, [(weight, *found[weight]) for weight in weights if weight.trainable])

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import multiprocessing
+import re
 import types
 
 import fiddle as fdl
@@ -24,7 +25,7 @@ import optim_factories as of
 from support.cpu_for_cuda import redirect_cuda
 from support.cuda_libraries import load_transformer_engine
 from support.lightning import QUIET
-from support.megatron_shards import Pieces
+from support.megatron_shards import Pieces, global_name
 from support.ranks import on_ranks
 
 nl.io.track_io(NullTokenizer)
@@ -50,10 +51,11 @@ class Sequences(torch.utils.data.Dataset):
 
 
 class Data(pl.LightningDataModule):
-    def __init__(self, start):
+    def __init__(self, start, ranks=1):
         super().__init__()
-        self.data_sampler = MegatronDataSampler(LENGTH, 2, 4, init_consumed_samples=4 * start)
-        self.init_global_step, self.seq_length, self.global_batch_size, self.micro_batch_size = start, LENGTH, 4, 2
+        self.micro_batch_size = 2 if ranks <= 2 else 1
+        self.data_sampler = MegatronDataSampler(LENGTH, self.micro_batch_size, 4, init_consumed_samples=4 * start)
+        self.init_global_step, self.seq_length, self.global_batch_size = start, LENGTH, 4
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(Sequences())
@@ -76,6 +78,9 @@ class Recorder(pl.Callback):
         self.result.undecayed = {n for n, p in module.named_parameters() if id(getattr(p, "main_param", p)) in shards}
         self.result.groups.append(sorted((group["lr"], group["weight_decay"]) for group in optimizer.param_groups))
         self.result.pieces.before_step(module, optimizer.mcore_optimizer)
+        self.result.scales.append(
+            [float(part.get_loss_scale()) for part in optimizer.mcore_optimizer.chained_optimizers]
+        )
 
     def on_train_end(self, trainer, module):
         self.result.pieces.at_end(module, trainer.optimizers[0].mcore_optimizer)
@@ -100,6 +105,17 @@ def gpt_model(**changes):
     return nemo_run.Config(llm.GPTModel, config, tokenizer=nemo_run.Config(NullTokenizer, 63))
 
 
+def freezing(*patterns):
+    """A `patch` for `fit`. The patterns are searched for in names whose layers have their global numbers."""
+
+    def then_freeze(self, *args, configure=llm.GPTModel.configure_model, **kwargs):
+        configure(self, *args, **kwargs)
+        for name, param in self.named_parameters():
+            param.requires_grad_(not any(re.search(pattern, global_name(name, self)) for pattern in patterns))
+
+    return lambda: setattr(llm.GPTModel, "configure_model", then_freeze)
+
+
 def _use_transformer_engine():
     """As on a cluster. Megatron 0.15 cannot save the state of its torch fallback."""
     load_transformer_engine(pytest.MonkeyPatch())
@@ -109,17 +125,21 @@ def _use_transformer_engine():
     vars(megatron_optimizer.distrib_optimizer).update(Adam=FusedAdam, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True)
 
 
-def trainer_config(steps, ranks, stages=1, tensor=1, expert=1, precision="bf16-mixed", strategy=None, **options):
+def trainer_config(
+    steps, ranks, stages=1, tensor=1, expert=1, precision="bf16-mixed", strategy=None, scaling=None, **options
+):
+    scaling = {"fp16_initial_loss_scale": 1024} if scaling is None else scaling
     dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16, "32": torch.float32}[precision]
     sizes = {"tensor_model_parallel_size": tensor, "expert_model_parallel_size": expert}
     sizes |= {"pipeline_model_parallel_size": stages, "pipeline_dtype": dtype} if stages > 1 else {}
+    scaling = scaling | {"pipeline_dtype": dtype} if stages > 1 and precision == "16-mixed" else scaling
     return nemo_run.Config(
         nl.Trainer,
         devices=ranks,
         max_steps=steps,
         limit_val_batches=0,
         use_distributed_sampler=False,
-        plugins=nemo_run.Config(nl.MegatronMixedPrecision, precision, fp16_initial_loss_scale=1024),
+        plugins=nemo_run.Config(nl.MegatronMixedPrecision, precision, **scaling),
         strategy=nemo_run.Config(
             nl.MegatronStrategy, ckpt_async_save=False, process_group_backend="gloo", **sizes | (strategy or {})
         ),
@@ -137,7 +157,9 @@ def _recorded(run, save=None, gpt=None):
     llm.peft.utils.HAVE_TE = False
     moe_utils.te_general_gemm = None  # left undefined without Transformer Engine
     llm.peft.lora.te = types.SimpleNamespace(Linear=None)  # LoRA compares each layer's class with it
-    result = types.SimpleNamespace(losses=[], logged_rates=[], groups=[], log=[], error=None, pieces=Pieces())
+    result = types.SimpleNamespace(
+        losses=[], logged_rates=[], groups=[], scales=[], log=[], error=None, pieces=Pieces()
+    )
     handler = logging.Handler()
     handler.emit = lambda record: result.log.append(record.getMessage())
     logging.getLogger("optim_factories").addHandler(handler)
@@ -158,7 +180,7 @@ def fit(config, steps=6, *, save=None, save_at=None, resume=None, start=0, ranks
         trainer, recorder.save_at = fdl.build(trainer_config(steps, ranks, **layout)), save_at
         trainer.callbacks.append(recorder)
         fdl.build(config).connect(model)
-        trainer.fit(model, Data(start), ckpt_path=resume)
+        trainer.fit(model, Data(start, ranks), ckpt_path=resume)
 
     results = on_ranks(lambda _: _recorded(run, save, gpt), ranks, join_group=False)
     return results if ranks > 1 else results[0]

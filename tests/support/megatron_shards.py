@@ -30,7 +30,7 @@ class Pieces:
         self.state_bytes = sum(tensor.nbytes for tensor in tensors)
 
 
-def _global_name(name, model):
+def global_name(name, model):
     def layer(match):
         return f"layers.{model.get_submodule(name[: match.end()]).layer_number - 1}"
 
@@ -50,7 +50,7 @@ def _stretches(model, optimizer, choose):
             main = part.optimizer.param_groups[group]["params"][index]
             values = choose(param.main_grad.flatten()[own.start : own.end].float(), main).detach().clone()
             place = (parallel_state.get_tensor_model_parallel_rank(), own.start)
-            found.append((_global_name(names[param], model), tuple(param.shape), place, values))
+            found.append((global_name(names[param], model), tuple(param.shape), place, values))
     return found
 
 

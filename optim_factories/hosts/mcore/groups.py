@@ -12,6 +12,7 @@ from optim_factories.core.resolve import Settings
 from optim_factories.groups.megatron import check_numbers, list_globally, unnumbered_layers
 from optim_factories.groups.parameters import Entry
 from optim_factories.groups.roles import Role, Survey, assign_roles
+from optim_factories.hosts.mcore.descriptions import Descriptions, describe
 from optim_factories.runtime.batch import Group
 
 
@@ -53,6 +54,10 @@ class MegatronGroups:
         values = next(each for each in every if each["label"] == group["label"])
         return {key: value for key, value in values.items() if key != "lr_mult"} | {"peak_lr": values["lr"]}
 
+    def describe(self, model_state: object) -> Descriptions:
+        """Says where the state of each trainable parameter goes in a checkpoint. Every rank has to call it."""
+        return describe(model_state, [(entry, role.is_matrix) for entry, role in self.members])
+
     def write_values(self, groups: list[Group]) -> None:
         for group in groups:
             group.update(self.values_of(group))
@@ -61,7 +66,8 @@ class MegatronGroups:
 def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Report) -> MegatronGroups:
     """A collective: every rank sees every stage's names, so all of them report the same problems."""
     groups = settings.groups
-    members = assign_roles([(chunk, list_globally(chunk)) for chunk in chunks], settings, report, _whole_survey)
+    parts = [(chunk, list_globally(chunk)) for chunk in chunks]
+    members = assign_roles(parts, settings, report, _whole_survey, under_megatron=True)
     ranks = _gather([(entry.name, role, _is_spread(entry)) for entry, role in members])
     everyone = sorted(member for rank in ranks for member in rank)
     in_stages = parallel_state.get_pipeline_model_parallel_world_size() > 1

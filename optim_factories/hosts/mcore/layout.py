@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor, nn
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.update import Shape
 from optim_factories.groups.parameters import Entry
+from optim_factories.hosts.mcore.descriptions import own_key, tensors_of
 from optim_factories.runtime.sharding import Cut, Fused, Placement, Sharding
 
 
@@ -31,29 +30,6 @@ class FlatSharding(Sharding):
         return [tuple(cut.group for cut in self._of[param].cuts) for param in params]
 
 
-def descriptions_in(sharded_state_dict: object) -> dict[int, Any]:
-    """By a parameter's id, what the model's checkpoint says of it."""
-    described = (each for each in nested_values(sharded_state_dict) if isinstance(each, _DESCRIPTIONS))
-    return {id(each.data): each for each in described}
-
-
-_DESCRIPTIONS = (ShardedTensor, ShardedTensorFactory)
-
-
-def tensors_of(description: Any) -> list[ShardedTensor]:
-    """A factory saves a parameter as several tensors, as for a gate and its projection."""
-    return (
-        list(nested_values([description.build()])) if isinstance(description, ShardedTensorFactory) else [description]
-    )
-
-
-def description_of(entry: Entry, descriptions: dict[int, Any]) -> Any:
-    if id(entry.param) not in descriptions:
-        remedy = "the model's sharded_state_dict leaves it out, so its layout is not known; add it there, or freeze it"
-        raise refusal("parameter", entry.name, remedy)
-    return descriptions[id(entry.param)]
-
-
 def flat_cuts(distributed_optimizer: Any) -> dict[int, Cut]:
     """By a parameter's id. Each data rank owns an equal stretch of every bucket, wherever its tensors begin and end."""
     group, cuts = distributed_optimizer.data_parallel_group, {}
@@ -69,7 +45,7 @@ def flat_cuts(distributed_optimizer: Any) -> dict[int, Cut]:
 def placement_of(entry: Entry, description: Any, flat: Cut) -> Placement:
     """From the checkpoint's description: Transformer Engine's marks on parameters are wrong for several layers."""
     shape, tensors = list(entry.param.shape), tensors_of(description)
-    whole = {each.key: math.prod(each.global_shape[each.prepend_axis_num :]) for each in tensors}
+    whole = {own_key(each): math.prod(each.global_shape[each.prepend_axis_num :]) for each in tensors}
     ranks = sum(whole.values()) // max(1, entry.param.numel())
     if ranks <= 1:
         return Placement(tuple(shape), (flat,), _fused(entry, 1))

@@ -11,7 +11,7 @@ from optim_factories.core.errors import Report, refusal
 from optim_factories.core.log import log_resume_changes
 from optim_factories.core.megatron import ONLY_MEGATRONS_ADAM, SHARDED_BY_FSDP
 from optim_factories.hosts.mcore.groups import MegatronGroups
-from optim_factories.hosts.mcore.layout import descriptions_in
+from optim_factories.hosts.mcore.loss_scale import share_loss_scale
 from optim_factories.hosts.mcore.resume import OURS, ResumeGuard, carry_rates, other_optimizer
 from optim_factories.hosts.mcore.sharded_state import describe_state, load_state
 from optim_factories.hosts.mcore.shards import ShardOptimizer
@@ -34,8 +34,12 @@ def create_optimizer(config: Any, chunks: list[nn.Module], groups: MegatronGroup
     with mock.patch.object(mcore, "_get_param_groups", groups.param_groups):
         optimizer = _get_megatron_optimizer(config, chunks, **options)
     if runs_ours:
-        return Chain(optimizer.chained_optimizers, chunks, groups)
-    ResumeGuard(optimizer, groups)
+        optimizer = Chain(optimizer.chained_optimizers, chunks, groups)
+    else:
+        if not config.use_distributed_optimizer and hasattr(chunks[0].module, "sharded_state_dict"):
+            groups.describe([chunk.sharded_state_dict() for chunk in chunks]).require_all()
+        ResumeGuard(optimizer, groups)
+    share_loss_scale(optimizer)
     return optimizer
 
 
@@ -58,10 +62,12 @@ class Chain(mcore.ChainedOptimizer):
         update, self._settings = groups.settings.optimizer.update, groups.settings
         assert update is not None
         self._update, self._model_config = update, get_model_config(chunks[0])
-        descriptions = {} if update.elementwise else descriptions_in([chunk.sharded_state_dict() for chunk in chunks])
+        descriptions = groups.describe([chunk.sharded_state_dict() for chunk in chunks])
+        descriptions.require_all()
+        self._groups, self._unstacked = groups, descriptions.unstacked
         self._parts = [part for part in parts if not part.is_stub_optimizer]
         for part in self._parts:
-            part.optimizer = ShardOptimizer(part, groups, descriptions)
+            part.optimizer = ShardOptimizer(part, groups, descriptions.by_id)
 
     def _layout(self) -> dict[str, object]:
         """What decides which tensors the state has."""
@@ -72,6 +78,7 @@ class Chain(mcore.ChainedOptimizer):
             layout[f"optimizer_fn.{option}"] = patterns and sorted(patterns)
         if any(update.statistics_for((2, 2)).values()):  # the order of a gated matrix's rows follows the tensor ranks
             layout |= {name: getattr(self._model_config, name) for name in sizes}
+        layout["partly frozen or partly routed layers"] = self._unstacked or None
         return layout
 
     def _configured(self) -> dict[str, object]:
@@ -79,19 +86,19 @@ class Chain(mcore.ChainedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In plain types, so that the checkpoint opens without this package."""
-        first = self._parts[0]
+        scaler = self.chained_optimizers[0].grad_scaler
         return {
             OURS: identity_of(self._update) | {"backend": self._update.backend},
             "format_version": FORMAT_VERSION,
             "layout": self._layout(),
             "settings": self._configured(),
-            "updates": first.optimizer.updates,
+            "updates": self._parts[0].optimizer.updates,
             "rates": [{key: float(group[key]) for key in ("lr", "peak_lr")} for group in self.param_groups],
-            "grad_scaler": first.grad_scaler and first.grad_scaler.state_dict(),
+            "grad_scaler": scaler and scaler.state_dict(),
         }
 
     def sharded_state_dict(self, model_sharded_state_dict: object, *_: object, **__: object) -> dict[str, Any]:
-        descriptions = descriptions_in(model_sharded_state_dict)
+        descriptions = self._groups.describe(model_sharded_state_dict).by_id
         tensors: dict[str, Any] = {}
         for part in self._parts:
             tensors |= describe_state(part.optimizer, descriptions, part.distributed_optimizer_instance_id)
@@ -110,6 +117,7 @@ class Chain(mcore.ChainedOptimizer):
         self.check_fits(state_dict)
         for part in self._parts:
             load_state(part.optimizer, state_dict.get("param_state", {}), state_dict["updates"])
+        for part in self.chained_optimizers:
             if part.grad_scaler and state_dict["grad_scaler"]:
                 part.grad_scaler.load_state_dict(state_dict["grad_scaler"])
         carry_rates(state_dict["rates"], self.param_groups)

@@ -45,7 +45,7 @@ class ResumeGuard:
     """Takes the place of the optimizer's `sharded_state_dict` and `load_state_dict`."""
 
     def __init__(self, optimizer: Any, groups: MegatronGroups) -> None:
-        self._optimizer, self._name = optimizer, groups.settings.optimizer.name
+        self._optimizer, self._groups, self._name = optimizer, groups, groups.settings.optimizer.name
         self._load, self._describe_shards = optimizer.load_state_dict, optimizer.sharded_state_dict
         optimizer.load_state_dict, optimizer.sharded_state_dict = self.load_state_dict, self.sharded_state_dict
         optimizer.check_fits = self.check_fits
@@ -54,11 +54,15 @@ class ResumeGuard:
             part.init_state_fn = part.init_state_fn or _add_momentum_buffers
 
     @torch.no_grad()
-    def sharded_state_dict(self, *args: object, is_loading: bool = False, **kwargs: Any) -> dict:
+    def sharded_state_dict(self, model_state: object, is_loading: bool = False, **kwargs: Any) -> dict:
         was_sharded = "distrib_optim_sharding_type" in (kwargs.get("metadata") or {})
         if is_loading and was_sharded and self._name == "megatron_sgd":
             raise other_optimizer(self._name)
-        described = self._describe_shards(*args, is_loading=is_loading, **kwargs)
+        if not is_loading:
+            for part in self._parts:
+                _make_missing_state(part)
+        model_state = self._groups.describe(model_state).by_id or model_state  # under FSDP it has plain tensors
+        described = self._describe_shards(model_state, is_loading=is_loading, **kwargs)
         # A load merges lists with the first rank's saved ones, which differ by stage and by config.
         for holder in _holders_in(described, "param_groups") if is_loading else ():
             del holder["param_groups"]
@@ -89,6 +93,16 @@ class ResumeGuard:
         carry_rates(saved_groups, self._optimizer.param_groups)
         pairs = zip(saved_groups[:1], self._optimizer.param_groups, strict=False)
         log_resume_changes(*((_logged(saved), _logged(group)) for saved, group in pairs))
+
+
+def _make_missing_state(part: Any) -> None:
+    """Gives an optimizer that has not stepped a state to save. In fp16, overflows can skip all the first updates."""
+    if part.optimizer is None or part.optimizer.state or part.init_state_fn is None:
+        return
+    part.init_state_fn(part.optimizer, part.config)
+    if isinstance(part.optimizer, torch.optim.Adam):  # the others count steps in their groups
+        for state in part.optimizer.state.values():
+            state["step"] = torch.zeros(())
 
 
 def _add_momentum_buffers(optimizer: Optimizer, config: object) -> None:

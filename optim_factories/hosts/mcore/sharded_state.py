@@ -15,7 +15,7 @@ from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_te
 from torch import Tensor
 
 from optim_factories.core.update import Update
-from optim_factories.hosts.mcore.layout import description_of, tensors_of
+from optim_factories.hosts.mcore.descriptions import own_key, tensors_of
 from optim_factories.hosts.mcore.shards import Shard, ShardOptimizer
 from optim_factories.runtime.sharding import Cut, exchange
 from optim_factories.runtime.state import new_step
@@ -36,13 +36,13 @@ def describe_state(optimizer: ShardOptimizer, descriptions: dict[int, Any], inst
         parts.append(torch.zeros_like(shard.weight) if part is None else part)
     for index, whole in _gathered(parts, [shard.placement.cuts[-1] for shard, _ in slots]):
         shard, key = slots[index]
-        model = description_of(shard.entry, descriptions)
+        model = descriptions[id(shard.entry.param)]
         tensor = make_sharded_optimizer_tensor(model, whole.view(shard.entry.param.shape), f"{_PREFIX}.{key}")
         described[_name(shard, key)] = replace(tensor, replica_id=(*model.replica_id[:2], instance))
     for shard in optimizer.shards:
         for key, shape in _update_of(optimizer, shard).statistics_for(shard.placement.shape).items():
             value = states[shard.weight].get(key, shard.weight.new_zeros(shape))
-            described[_name(shard, key)] = _replicated(key, value, shard, description_of(shard.entry, descriptions))
+            described[_name(shard, key)] = _replicated(key, value, shard, descriptions[id(shard.entry.param)])
     return described
 
 
@@ -87,11 +87,9 @@ def _name(shard: Shard, key: str) -> str:
 
 
 def _replicated(key: str, value: Tensor, shard: Shard, model: Any) -> ShardedTensor:
-    first = tensors_of(model)[0]
-    layer_and_expert = "".join(f".{offset}" for offset in first.global_offset[: first.prepend_axis_num])
     stage, tensor_rank, data_rank = model.replica_id
     tensor_rank += sum(cut.group.rank() for cut in shard.placement.cuts[:-1])
-    name = f"{_PREFIX}.{key}.{first.key}{layer_and_expert}"
+    name = f"{_PREFIX}.{key}.{own_key(tensors_of(model)[0])}"
     return ShardedTensor.from_rank_offsets(name, value.reshape(-1), replica_id=(stage, tensor_rank, data_rank))
 
 
@@ -126,9 +124,14 @@ def _gathered(parts: list[Tensor], cuts: list[Cut]) -> Iterator[tuple[int, Tenso
 
 
 def _scattered(wholes: list[Any], cuts: list[Cut]) -> Iterator[tuple[int, Tensor]]:
-    """This rank's parts of the tensors, from their owners. An empty one may be left out."""
+    """Yields this rank's part of every tensor, from its owner.
+
+    Empty parts are among them: a rank that lacked their state would batch its next step unlike the others.
+    """
     uncut, rounds = _plan(cuts)
+    handed_over = {*uncut, *itertools.chain.from_iterable(rounds)}
     yield from ((index, wholes[index].flatten()) for index in uncut)
+    yield from ((index, torch.zeros(0)) for index in range(len(cuts)) if index not in handed_over)
     for indices in rounds:
         rank = cuts[0].group.rank()
         mine = indices[rank]

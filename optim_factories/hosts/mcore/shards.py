@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from optim_factories.core.errors import refusal
 from optim_factories.groups.parameters import Entry
 from optim_factories.hosts.mcore.groups import MegatronGroups
-from optim_factories.hosts.mcore.layout import FlatSharding, description_of, flat_cuts, packs_experts, placement_of
+from optim_factories.hosts.mcore.layout import FlatSharding, flat_cuts, packs_experts, placement_of
 from optim_factories.runtime.batch import Group
 from optim_factories.runtime.create import create_optimizer
 from optim_factories.runtime.group_settings import set_rate
@@ -50,7 +50,7 @@ class ShardOptimizer(Optimizer):
                 remedy = f"{entry.name} packs several experts; use Transformer Engine's grouped MLP, or adamw or lion"
                 raise refusal("optim", update.name, remedy)
             else:
-                placement = placement_of(entry, description_of(entry, descriptions), flat)
+                placement = placement_of(entry, descriptions[id(entry.param)], flat)
             if (weight := weights.get(id(entry.param))) is None:
                 weight = torch.zeros(0, dtype=torch.float32, device=entry.param.device)
                 weight.grad = torch.zeros_like(weight)

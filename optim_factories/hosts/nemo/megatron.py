@@ -14,6 +14,7 @@ from nemo.lightning.pytorch.optim import MegatronOptimizerModule
 from optim_factories.compat.megatron_core import setup_optimizer
 from optim_factories.core.checks import check_fields
 from optim_factories.core.errors import Report, refusal
+from optim_factories.core.log import logger
 from optim_factories.core.megatron import (
     CHECKS,
     LOSS_SCALE_DEFAULTS,
@@ -95,9 +96,7 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
         optimizer = setup_optimizer(model, self.config, functools.partial(create_optimizer, groups=groups))
         groups.write_values(optimizer.param_groups)
         if self.config.fp16 or self.config.loss_scale:
-            # Megatron divides the gradients by the loss scale, and NeMo never multiplies the loss by it.
-            for chunk in model:
-                get_model_config(chunk).grad_scale_func = optimizer.mcore_optimizer.scale_loss
+            _scale_the_loss(model, optimizer.mcore_optimizer)
         self._run = RunRecord(optimizer, trainer, groups)
         return [optimizer]
 
@@ -120,6 +119,16 @@ class CarrierModule(MegatronModule):
     @property
     def _source(self) -> object:
         return self._carried
+
+
+def _scale_the_loss(model: MegatronParallel, optimizer: Any) -> None:
+    """Does what Megatron's own loop does for fp16. NeMo has the gradients divided by a scale that it never applies."""
+    for chunk in model:
+        get_model_config(chunk).grad_scale_func = optimizer.scale_loss
+        ddp = getattr(chunk.module, "ddp_config", None)
+        if ddp is not None and ddp.check_for_nan_in_grad:
+            ddp.check_for_nan_in_grad = False
+            logger.info("check_for_nan_in_grad is turned off: with a loss scale, an overflow only skips its update.")
 
 
 def _shared_fields(settings: Settings) -> dict[str, float]:
