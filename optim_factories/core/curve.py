@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from optim_factories.core.calls import plain_containers
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.schedule import PREFIX, Schedule, Span, progress, share_of
 
@@ -14,7 +15,7 @@ class Rate:
 
     def __call__(self, step: int) -> float:
         t = max(0, step - self.schedule.start_step)
-        return self.schedule.warmup_share(t, self.span) * self.schedule.rate(t, self.span)
+        return float(self.schedule.warmup_share(t, self.span) * self.schedule.rate(t, self.span))
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def plan_curve(
         _warn_of_wasted_steps(rate, end, run_steps, report)
         if warmup:
             notes[warmup] = ", ".join(filter(None, ("warm-up ends", notes.get(warmup))))
-        facts = {"name": schedule.name, "warmup_steps": warmup} | schedule.facts(span)
+        facts = {"name": schedule.name, "warmup_steps": warmup} | plain_containers(schedule.facts(span))
         if start:
             facts, notes = facts | {"start_step": start}, {0: "start_step"} | notes
         key_steps = {start + step: note for step, note in notes.items()}

@@ -12,6 +12,7 @@ from optim_factories.runtime.batch import Group
 from optim_factories.runtime.checkpoint import FORMAT_VERSION, Pairing
 
 _NOT_SETTINGS = ("params", "param_names", "label", "lr", "peak_lr", "initial_lr", "step", "format_version", "fused")
+_RAMP = ("final_weight_decay", "weight_decay_shape")
 
 
 def as_list(params: Iterable) -> list:
@@ -121,6 +122,8 @@ class ConfiguredOptimizer(Optimizer):
             if index is None or "lr" not in own:
                 continue
             values, live = _settings_of(own), _settings_of(group)
+            if "initial_weight_decay" not in group:  # the scheduler gives an added group its ramp anew
+                values = {key: value for key, value in values.items() if key not in _RAMP}
             old = values | overwritten[index]
             for key, value in values.items():
                 unchanged = (key in configured or key in overwritten[index]) and same_value(

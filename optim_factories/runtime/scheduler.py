@@ -20,6 +20,11 @@ _IDLE = " (idle)"
 _RUSHED_UPDATES = 5
 
 
+def was_in_charge(state_dict: dict[str, Any]) -> bool:
+    """Tells whether a scheduler had set the rates itself when its state was saved."""
+    return not str((state_dict.get("schedule") or {}).get("name")).endswith(_IDLE)
+
+
 class ScheduledLR(LRScheduler):
     """Scales the whole curve, floor included, by each group's share of the peak. It also ramps the weight decay.
 
@@ -70,15 +75,11 @@ class ScheduledLR(LRScheduler):
 
     def move_to(self, step: int, write: bool = True) -> None:
         self.last_epoch, self._step_count, self._last_update = step, step + 1, None
-        self._last_lr = self.get_lr()
         if write:
-            for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
                 set_rate(group, float(rate))
-            self._write_decays()
-
-    def catch_up(self, step: int) -> None:
-        """For a resume that had no scheduler state. A rate that was set since the optimizer loaded is left alone."""
-        self.move_to(step, write=self.in_charge() or self._rates_as_loaded in (None, self._rates()))
+        self._last_lr = list(self._rates())
+        self._write_decays()
 
     def _write_decays(self) -> None:
         groups = self.optimizer.param_groups
@@ -134,8 +135,8 @@ class ScheduledLR(LRScheduler):
         if "last_epoch" not in state_dict:
             raise refusal("checkpoint", sorted(state_dict), "this is not the state of a learning-rate scheduler")
         saved = dict(state_dict.get("schedule") or state_dict | {"lr": (state_dict.get("base_lrs") or [None])[0]})
-        was_in_charge, configured = not str(saved.get("name")).endswith(_IDLE), self._facts()
-        if not was_in_charge:
+        writes, configured = was_in_charge(state_dict), self._facts()
+        if not writes:
             saved["name"] = saved["name"].removesuffix(_IDLE)
         if getattr(self.optimizer, "reports_changes", False):
             # The optimizer logs a new peak, and a floor that only follows it is no second change.
@@ -144,5 +145,5 @@ class ScheduledLR(LRScheduler):
                 saved.pop("min_lr", None)
             del saved["lr"]
         log_resume_changes(({"start_step": 0} | saved, {"start_step": 0} | configured))
-        self.was_loaded, self._just_loaded = True, was_in_charge
-        self.move_to(state_dict["last_epoch"], write=was_in_charge)
+        self.was_loaded, self._just_loaded = True, writes
+        self.move_to(state_dict["last_epoch"], write=writes)

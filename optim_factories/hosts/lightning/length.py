@@ -6,6 +6,8 @@ from typing import Any
 from optim_factories.core.calls import is_a
 from optim_factories.core.settings import StepSize, step_size_in
 
+_ACCUMULATION = "GradientAccumulationScheduler"
+
 
 def trainer_of(model: object) -> Any:
     try:
@@ -20,34 +22,64 @@ def step_size_of(trainer: Any) -> StepSize:
     return next(filter(None, map(step_size_in, sources)), None)
 
 
-def count_ticks(trainer: Any, interval: str, frequency: int, may_load_data: bool) -> int | None:
-    """With the defaults, the run's optimizer updates. None if the run has no known end."""
-    max_steps = getattr(trainer, "max_steps", -1)
-    by_epochs = getattr(trainer, "max_epochs", None) not in (None, -1)
-    if not by_epochs and max_steps < 0:
+def depends_on_data(trainer: Any, interval: str, frequency: int) -> bool:
+    """Tells whether the number of ticks depends on the length of the training data."""
+    has_steps = getattr(trainer, "max_steps", -1) >= 0
+    return _max_epochs(trainer) is not None or (has_steps and (interval == "epoch" or frequency > 1))
+
+
+def limits_of(trainer: Any) -> tuple:
+    """Returns all that decides the run's length. A callback or a reloaded loader can change it in mid-run."""
+    accumulation = None if _callback(trainer, _ACCUMULATION) else trainer.accumulate_grad_batches
+    return trainer.max_steps, _max_epochs(trainer), trainer.num_training_batches, accumulation
+
+
+def count_ticks(trainer: Any, interval: str, frequency: int, done: int = 0, batches: float = math.inf) -> int | None:
+    """Counts a schedule's ticks in the whole run: those `done`, and those to come at `batches` per epoch.
+
+    With the default interval and frequency, a tick is an optimizer update. None if the run has no known end.
+    """
+    max_steps, max_epochs = getattr(trainer, "max_steps", -1), _max_epochs(trainer)
+    if max_epochs is None and max_steps < 0:
         return None
-    batches = math.inf
-    if may_load_data and (by_epochs or interval == "epoch" or frequency > 1):
-        # Reading the loader's length sets it up early, so this is done only where the answer depends on it.
-        if trainer.train_dataloader is None:
-            trainer.fit_loop.setup_data()
-        batches = trainer.num_training_batches
-    if batches in (0, math.inf):
-        if interval == "epoch":
-            return max(1, (trainer.max_epochs or 0) // frequency) if by_epochs and max_steps < 0 else None
-        return max(1, max_steps // frequency) if max_steps > 0 else None
-    return max(1, _count_over_epochs(trainer, int(batches), interval, frequency))
+    if batches not in (0, math.inf):
+        last_epoch, ticks = _count_the_rest(trainer, int(batches), frequency)
+        return max(1, last_epoch // frequency if interval == "epoch" else done + ticks)
+    if interval == "epoch":
+        return max(1, (max_epochs or 0) // frequency) if max_steps < 0 else None
+    return max(1, max_steps // frequency) if max_steps > 0 else None
 
 
-def _count_over_epochs(trainer: Any, batches: int, interval: str, frequency: int) -> int:
-    varying = next((c for c in vars(trainer)["callbacks"] if is_a(c, "GradientAccumulationScheduler")), None)
-    updates_left = math.inf if trainer.max_steps < 0 else trainer.max_steps
-    epochs = ticks = 0
-    while updates_left > 0 and epochs != trainer.max_epochs:
-        accumulate = varying.get_accumulate_grad_batches(epochs) if varying else trainer.accumulate_grad_batches
-        done = int(min(batches, updates_left * accumulate))
+def _count_the_rest(trainer: Any, batches: int, frequency: int) -> tuple[int, int]:
+    """Plays the rest of the run through. Returns its number of epochs, and the ticks by step that are left."""
+    varying, max_epochs = _callback(trainer, _ACCUMULATION), _max_epochs(trainer)
+    updates_left = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
+    (epoch, start), ticks = _position(trainer, batches), 0
+    while updates_left > 0 and (max_epochs is None or epoch < max_epochs):
+        accumulate = varying.get_accumulate_grad_batches(epoch) if varying else trainer.accumulate_grad_batches
+        end = int(min(batches, (start // accumulate + updates_left) * accumulate))
         # Lightning ticks on an update whose batch number divides by `frequency`. An epoch's last batch always updates.
-        ticks += done // math.lcm(accumulate, frequency) + (done % accumulate != 0 and done % frequency == 0)
-        updates_left -= math.ceil(done / accumulate)
-        epochs += 1
-    return epochs // frequency if interval == "epoch" else ticks
+        period, ends_unevenly = math.lcm(accumulate, frequency), start < end and end % accumulate != 0
+        ticks += end // period - start // period + int(ends_unevenly and end % frequency == 0)
+        updates_left -= end // accumulate - start // accumulate + int(ends_unevenly)
+        epoch, start = epoch + 1, 0
+    return epoch, ticks
+
+
+def _position(trainer: Any, batches: int) -> tuple[int, int]:
+    """Returns the number of finished epochs, and of finished batches in the next."""
+    epochs, loop = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop
+    done = loop.batch_progress.current.processed
+    is_mid_epoch = epochs.started > epochs.processed or (loop.restarting and done < batches)
+    return epochs.processed, min(done, batches) if is_mid_epoch else 0
+
+
+def _max_epochs(trainer: Any) -> int | None:
+    # StochasticWeightAveraging adds an epoch that trains nothing, and remembers the user's number.
+    epochs = getattr(_callback(trainer, "StochasticWeightAveraging"), "_max_epochs", None)
+    epochs = epochs or getattr(trainer, "max_epochs", None)
+    return None if epochs == -1 else epochs
+
+
+def _callback(trainer: Any, class_name: str) -> Any:
+    return next((each for each in getattr(trainer, "callbacks", ()) if is_a(each, class_name)), None)

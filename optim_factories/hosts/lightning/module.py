@@ -3,16 +3,13 @@
 import functools
 from typing import Any
 
-from torch.optim import Optimizer
-
 from optim_factories.core.calls import is_a
 from optim_factories.core.errors import Report
-from optim_factories.core.settings import ScheduleSettings
 from optim_factories.hosts.contract import settle_clip, warn_of_overrides
+from optim_factories.hosts.lightning.callbacks import work_with_callbacks
 from optim_factories.hosts.lightning.length import step_size_of, trainer_of
-from optim_factories.hosts.lightning.schedule import catch_up, schedule_for
+from optim_factories.hosts.lightning.schedule import schedule_for
 from optim_factories.runtime.assemble import assemble_optimizer, built, settings_to_build
-from optim_factories.runtime.scheduler import ScheduledLR
 
 _OTHER_STRATEGIES = {
     "DeepSpeedStrategy": "DeepSpeed flattens the parameters and keeps its own optimizer state; use DDP or FSDP2",
@@ -38,19 +35,11 @@ def _configure(config: object, module: Any) -> dict[str, Any]:
         if is_a(getattr(trainer, "strategy", None), name):
             report.error("strategy", name, remedy)
     optimizer = assemble_optimizer(module, settings, report)
+    work_with_callbacks(trainer, optimizer)
     if getattr(trainer, "gradient_clip_algorithm", None) != "value":
         limit = getattr(trainer, "gradient_clip_val", None)
         settle_clip(settings, "gradient_clip_val", limit, limit is None)  # both clip, which comes to the same
     if settings.schedule.foreign is not None:
         return built(settings.schedule.foreign).scheduler(module, optimizer)
     entry = schedule_for(trainer, optimizer, settings.schedule, settings.optimizer.lr, Report())
-    if trainer is not None:
-        hook = functools.partial(_after_load, entry["scheduler"], trainer, settings.schedule)
-        optimizer.register_load_state_dict_post_hook(hook)
     return {"optimizer": optimizer, "lr_scheduler": entry}
-
-
-def _after_load(scheduler: ScheduledLR, trainer: Any, settings: ScheduleSettings, _: Optimizer) -> None:
-    checkpoint = trainer._checkpoint_connector._loaded_checkpoint
-    if checkpoint and not checkpoint.get("lr_schedulers"):
-        catch_up(scheduler, trainer, settings)

@@ -10,12 +10,14 @@ from torch.optim import Optimizer
 
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.resolve import resolve
+from optim_factories.hosts.lightning.callbacks import work_with_callbacks
 from optim_factories.hosts.lightning.length import step_size_of, trainer_of
 from optim_factories.hosts.nemo.common import RateKeeper, checked_settings
 from optim_factories.hosts.nemo.schedule import flat_schedule
 from optim_factories.runtime.assemble import assemble_optimizer
 from optim_factories.runtime.create import require_backend
 from optim_factories.runtime.group_settings import peak_of, set_rate
+from optim_factories.runtime.scheduler import was_in_charge
 
 
 class PytorchModule(RateKeeper, PytorchOptimizerModule):
@@ -53,6 +55,7 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
             raise refusal("optim", settings.optimizer.name, remedy)
         optimizer = assemble_optimizer(model, settings, report)
         self._optimizers = [optimizer]
+        work_with_callbacks(trainer, optimizer)
         if trainer is not None and self not in trainer.callbacks:
             trainer.callbacks.append(self)
 
@@ -73,7 +76,9 @@ def _has_megatron_config(model: LightningModule) -> bool:
 
 
 def _leave_saved_schedule(trainer: Trainer, optimizer: Optimizer) -> None:
-    """A checkpoint's rate is a point on its schedule, if it had one. A rate that a callback set is left as it is."""
-    if trainer._checkpoint_connector._loaded_checkpoint.get("lr_schedulers") and not trainer.lr_scheduler_configs:
+    """Goes back to the peak if the checkpoint's rate is a point on a schedule. A rate that a callback set stays."""
+    saved = trainer._checkpoint_connector._loaded_checkpoint.get("lr_schedulers")
+    is_averaging = saved and "anneal_epochs" in saved[0]  # the state of StochasticWeightAveraging's scheduler
+    if saved and was_in_charge(saved[0]) and not is_averaging and not trainer.lr_scheduler_configs:
         for group in optimizer.param_groups:
             set_rate(group, peak_of(group))

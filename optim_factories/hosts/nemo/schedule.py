@@ -13,7 +13,7 @@ from optim_factories.core.errors import Report
 from optim_factories.core.schedule import SCHEDULES, Schedule
 from optim_factories.core.settings import ScheduleSettings, resolve_schedule, warn_of_unset_warmup
 from optim_factories.hosts.lightning.length import step_size_of, trainer_of
-from optim_factories.hosts.lightning.schedule import catch_up, schedule_for
+from optim_factories.hosts.lightning.schedule import schedule_for
 from optim_factories.runtime.scheduler import ScheduledLR
 
 
@@ -27,7 +27,7 @@ class ScheduleModule(LRSchedulerModule):
         self._option_names = tuple(options)
         self._own_length = options["max_steps"]
         self._assigned_lengths: list[int | None] = []
-        self._built: ScheduledLR | None = None
+        self._built: tuple[ScheduleSettings, ScheduledLR] | None = None
         self.__dict__.update({key: value for key, value in options.items() if key != "max_steps"})
         report = Report()
         settings = resolve_schedule(self, report, "not yet known")
@@ -63,11 +63,8 @@ class ScheduleModule(LRSchedulerModule):
         if hasattr(optimizer, "mcore_optimizer"):
             warn_of_unset_warmup(settings, report)
         entry = schedule_for(trainer, optimizer, settings, _peak_of(optimizer, settings), report)
-        self._built = entry["scheduler"]
-        self._record(settings, entry["scheduler"].curve.facts)
-        recorded = getattr(getattr(getattr(trainer, "lightning_module", None), "__io__", None), "optim", None)
-        if isinstance(recorded, fdl.Config) and getattr(recorded, "lr_scheduler", None) is not None:
-            recorded.lr_scheduler = self.__io__
+        self._built = settings, entry["scheduler"]
+        self._record_in_context(trainer)
         if trainer is not None and self not in trainer.callbacks:
             trainer.callbacks.append(self)
         return {"optimizer": optimizer, "lr_scheduler": entry, "monitor": settings.shape and settings.shape.monitor}
@@ -80,8 +77,15 @@ class ScheduleModule(LRSchedulerModule):
             report.warn(f"The schedule keeps its configured length; max_steps={self._assigned_lengths[-1]} is ignored.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._built is not None and not self._built.was_loaded and trainer.global_step > 0:
-            catch_up(self._built, trainer, resolve_schedule(self, Report()))
+        self._record_in_context(trainer)  # a length in epochs is counted only now
+
+    def _record_in_context(self, trainer: Trainer) -> None:
+        if self._built is not None:
+            settings, scheduler = self._built
+            self._record(settings, scheduler.curve.facts)
+            recorded = getattr(getattr(getattr(trainer, "lightning_module", None), "__io__", None), "optim", None)
+            if isinstance(recorded, fdl.Config) and getattr(recorded, "lr_scheduler", None) is not None:
+                recorded.lr_scheduler = self.__io__
 
     def _record(self, settings: ScheduleSettings, values: Mapping[str, object]) -> None:
         """A checkpoint's context must load without this package, and only the cosine has a twin in NeMo."""
