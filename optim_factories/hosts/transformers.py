@@ -1,5 +1,7 @@
 """`attach` for transformers' Trainer, 4.53 to 5.x."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -32,13 +34,15 @@ def attach(config: object, trainer: Any) -> None:
         if (value := getattr(trainer.args, name, None)) or getattr(trainer, f"is_{name}_enabled", False):
             report.error(name, value or True, f"{cause}; turn it off to use DDP, or shard with AutoModel or Lightning")
     report.raise_problems()
-    if trainer.pop_callback(_Adapter) is None:
+    earlier = trainer.pop_callback(_Adapter)
+    if earlier is None:
         warn_of_overrides(_overridden(trainer), report)
     report.conclude()
 
-    adapter = _Adapter(settings, trainer)
+    adapter = _Adapter(settings, trainer, earlier.own_train if earlier else trainer.train)
     trainer.optimizer = trainer.lr_scheduler = None
-    vars(trainer).update({name: getattr(adapter, name) for name in _REPLACED_METHODS})
+    replaced = (*_REPLACED_METHODS, "train", "_get_learning_rate")
+    vars(trainer).update({name: getattr(adapter, name) for name in replaced})
     trainer.callback_handler.callbacks.insert(0, adapter)  # before the loggers, which record the arguments
 
 
@@ -51,10 +55,28 @@ def _overridden(trainer: Any) -> dict[str, object]:
     return changed_fields(trainer.args, _REPLACED_ARGUMENTS) | objects | subclassed
 
 
+def _replaced_arguments(args: object) -> dict[str, object]:
+    return {name: copy.copy(getattr(args, name, None)) for name in _REPLACED_ARGUMENTS}
+
+
 class _Adapter(TrainerCallback):
-    def __init__(self, settings: Settings, trainer: Any) -> None:
-        self._settings, self._trainer = settings, trainer
+    def __init__(self, settings: Settings, trainer: Any, own_train: Callable[..., object]) -> None:
+        self._settings, self._trainer, self.own_train = settings, trainer, own_train
+        self._known_arguments = _replaced_arguments(trainer.args)
         self._users_arguments: dict[str, object] = {}
+
+    def train(self, *args: object, **kwargs: object) -> object:
+        try:
+            return self.own_train(*args, **kwargs)
+        finally:
+            self._restore_arguments()
+
+    def _get_learning_rate(self) -> float:
+        """Returns the rate to log. The Trainer would take the first group's, which a rule or a depth may scale."""
+        scheduler = self._trainer.lr_scheduler
+        if isinstance(scheduler, ScheduledLR):
+            return scheduler.curve(scheduler.last_epoch)
+        return type(self._trainer)._get_learning_rate(self._trainer)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         trainer = self._trainer
@@ -79,16 +101,22 @@ class _Adapter(TrainerCallback):
         self.create_scheduler(num_training_steps, self.create_optimizer())
 
     def on_train_begin(self, args: Any, *_: object, **__: object) -> None:
-        """The arguments show the config's values only during the run, since another Trainer may share them."""
-        self.on_train_end(args)  # the last run may have ended in an error
+        """Shows the config's values in the arguments. They stay only for the run, as other Trainers may share them."""
+        self._restore_arguments()  # auto_find_batch_size begins again after each failure
+        self._warn_of_new_arguments(args)
         is_default = not changed_fields(args, ("max_grad_norm",))
-        limit, optimizer = (
-            settle_clip(self._settings, "max_grad_norm", args.max_grad_norm, is_default),
-            self._settings.optimizer,
-        )
+        limit = settle_clip(self._settings, "max_grad_norm", args.max_grad_norm, is_default)
+        optimizer = self._settings.optimizer
         ours = {"max_grad_norm": limit or 0.0, "learning_rate": optimizer.lr, "weight_decay": optimizer.weight_decay}
         self._users_arguments = {name: getattr(args, name) for name in ours}
         vars(args).update(ours)
+
+    def _warn_of_new_arguments(self, args: Any) -> None:
+        """Names the arguments that changed after `attach`, as they do in each trial of a hyperparameter search."""
+        known, now, report = self._known_arguments, _replaced_arguments(args), Report()
+        warn_of_overrides({name: value for name, value in now.items() if value != known[name]}, report)
+        report.conclude()
+        self._known_arguments = now
 
     def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
         """The Trainer does not advance a schedule over an fp16 overflow, nor resume one that it did not save."""
@@ -96,6 +124,6 @@ class _Adapter(TrainerCallback):
         if isinstance(scheduler, ScheduledLR) and scheduler.last_epoch != state.global_step:
             scheduler.move_to(state.global_step)
 
-    def on_train_end(self, args: Any, *_: object, **__: object) -> None:
-        vars(args).update(self._users_arguments)
+    def _restore_arguments(self) -> None:
+        vars(self._trainer.args).update(self._users_arguments)
         self._users_arguments = {}
