@@ -49,7 +49,9 @@ def is_a(subject: object, class_name: str) -> bool:
 
 
 def plain_containers(value: Any) -> Any:
-    """With OmegaConf's and Hydra's containers as lists and dicts, and their interpolations resolved."""
+    """Returns the value with Python's types in place of OmegaConf's and numpy's, and its interpolations resolved."""
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        value = value.tolist()
     if type(value).__module__.startswith("omegaconf.") and isinstance(value, Iterable):
         value = {key: value[key] for key in value} if isinstance(value, Mapping) else list(value)
     if type(value) is dict:

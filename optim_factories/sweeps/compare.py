@@ -1,6 +1,5 @@
 """Ranks runs of the bundled job by their final validation loss."""
 
-import json
 import math
 import os
 from collections import Counter, defaultdict
@@ -13,9 +12,9 @@ from optim_factories.core.errors import refusal
 from optim_factories.core.files import absolute
 from optim_factories.preflight.render import table
 from optim_factories.sweeps.plot import plot_runs
-from optim_factories.sweeps.results import RATE, Result, Settings, mean_and_spread, read_result, runs_under
+from optim_factories.sweeps.results import RATE, Result, mean_and_spread, read_result, runs_under
 from optim_factories.training.folder import RunFolder
-from optim_factories.training.settings import JOB_SETTINGS
+from optim_factories.training.settings import JOB_SETTINGS, RunSettings, by_content, completed, identity_of
 
 _OWNERS = {"optimizer_fn": "optimizer", "lr_scheduler": "lr_scheduler"}
 
@@ -72,16 +71,35 @@ def compare(*paths: str | os.PathLike) -> Comparison:
 
 def compare_runs(folders: Sequence[RunFolder]) -> Comparison:
     results = list(map(read_result, folders))
+    recorded = [each.settings for each in results]
+    results, repeats = _without_copies([replace(each, settings=completed(each.settings, recorded)) for each in results])
     known = [each.settings for each in results if each.settings]
     names, families = iter(labels_of(known)), iter(labels_of(known, with_rate=False))
     by_setting = defaultdict(list)
     for each in results:
         name, family = (next(names), next(families)) if each.settings else (Path(each.path).name,) * 2
         is_one_run = each.settings and not each.changes
-        key = json.dumps(each.settings | {"seed": None}, sort_keys=True) if is_one_run else each.path
+        key = identity_of(each.settings | {"seed": None}) if is_one_run else each.path
         by_setting[key].append(replace(each, name=name, family=family))
     seeds = sorted(by_setting.values(), key=_rank)
-    return Comparison(seeds, [*_unlike(results), *_at_the_edge(seeds)])
+    return Comparison(seeds, [*repeats, *_unlike(results), *_at_the_edge(seeds)])
+
+
+def _without_copies(results: list[Result]) -> tuple[list[Result], list[str]]:
+    """Returns the runs that are no copy of another, and warnings. A copy may have been made before its run ended."""
+    kept: dict[str, list[Result]] = defaultdict(list)
+    warnings, copies = [], set()
+    for each in sorted(results, key=lambda each: (-len(each.rows), each.status != "done", len(each.path))):
+        alike = kept[identity_of(each.settings)]
+        original = next((other for other in alike if each.rows and other.rows[: len(each.rows)] == each.rows), None)
+        if original:
+            warnings.append(f"{each.path} is a copy of {original.path}, so it is left out.")
+            copies.add(each.path)
+            continue
+        if alike and each.settings and each.status == "done" and not each.changes:
+            warnings.append(f"{each.path} repeats {alike[0].path} with the same seed, so that seed counts again.")
+        alike.append(each)
+    return [each for each in results if each.path not in copies], warnings
 
 
 def _rank(runs: list[Result]) -> tuple[bool, bool, float]:
@@ -90,15 +108,15 @@ def _rank(runs: list[Result]) -> tuple[bool, bool, float]:
     return mean is None, any(each.status == "diverged" for each in runs), mean or 0.0
 
 
-def labels_of(runs: list[Settings], with_rate: bool = True, with_seed: bool = False) -> list[str]:
+def labels_of(runs: list[RunSettings], with_rate: bool = True, with_seed: bool = False) -> list[str]:
     """The optimizer, the rate, and whatever else tells the runs apart."""
 
-    def scope(settings: Settings, name: str) -> tuple[object, str]:  # an option is compared within its optimizer
+    def scope(settings: RunSettings, name: str) -> tuple[object, str]:  # an option is compared within its optimizer
         owner, dot, _ = name.partition(".")
         return settings.get(_OWNERS[owner]) if dot else None, name
 
     values, names = defaultdict(set), list(dict.fromkeys(name for settings in runs for name in settings))
-    for settings in runs:
+    for settings in map(by_content, runs):
         for name in names:
             values[scope(settings, name)].add(repr(settings.get(name)))
     shown = [name for name in names if name not in ("optimizer", RATE) and (with_seed or name != "seed")]
@@ -123,9 +141,10 @@ def _pair(name: str, value: object) -> str:
 
 
 def _unlike(results: list[Result]) -> Iterator[str]:
-    if names := [name for name in JOB_SETTINGS if len({each.settings[name] for each in results if each.settings}) > 1]:
+    known = [by_content(each.settings) for each in results if each.settings]
+    if names := [name for name in JOB_SETTINGS if len({repr(settings[name]) for settings in known}) > 1]:
         yield f"The runs differ in {' and '.join(names)}, so their losses do not compare optimizers alone."
-    if unknown := [each.path for each in results if not each.settings]:
+    if unknown := [each.path for each in results if not each.settings and each.rows]:
         yield f"{len(unknown)} of the runs recorded no settings, such as {unknown[0]}; they may not be comparable."
     for each in results:
         for step, changed in each.changes.items():

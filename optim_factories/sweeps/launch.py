@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import re
 import signal
@@ -30,16 +29,17 @@ from optim_factories.training.data import checksum_of, read_texts
 from optim_factories.training.folder import RunFolder, source_of
 from optim_factories.training.job import train
 from optim_factories.training.launch import JobFailed, error_of, prepare
-from optim_factories.training.settings import JOB_SETTINGS, settings_of
+from optim_factories.training.settings import JOB_SETTINGS, RunSettings, by_content, completed, identity_of, settings_of
 
 _PROGRESS_SECONDS = 10
+_SWEEPS_NAME = re.compile(r"\w+-lr[^/]+-seed\d+-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
 class _Planned:
     task: run.Partial
     executor: run.Executor
-    settings: dict[str, Any]
+    settings: RunSettings
     folder: RunFolder
 
 
@@ -91,6 +91,7 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
     report = Report()
     planned: list[_Planned] = []
     checksums: dict[tuple, str] = {}
+    earlier = _runs_in(out_dir)
     if not tasks:
         report.error("configs", [], "give at least one optimizer config")
     if isinstance(getattr(executor, "tunnel", None), run.SSHTunnel):
@@ -100,9 +101,8 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
             if task.out_dir:
                 raise refusal("out_dir", task.out_dir, "a sweep names its runs' folders; give only its own, --out-dir")
             task.out_dir, task.optim = str(out_dir / "run"), task.optim or default_optim()
-            if isinstance(
-                task.resume_from, (str, os.PathLike)
-            ):  # a run's newest checkpoint may be another by the next launch
+            if isinstance(task.resume_from, (str, os.PathLike)):
+                # A run's newest checkpoint may be another by the next launch.
                 task.resume_from = str(source_of(os.fspath(task.resume_from))[1])
             task, own_executor = prepare(task, executor, name)
             job = resolve_job(read_call(task), report)
@@ -112,9 +112,9 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
             if (source := (job.data, job.text_key)) not in checksums:
                 checksums[source] = checksum_of(read_texts(*source))
             settings = settings_of(job, task.optim, checksums[source])
-            folder = RunFolder(out_dir / _folder_name(settings))
+            folder = RunFolder(out_dir / _folder_name(settings, earlier))
             task.out_dir = str(folder.path)
-            if any(settings == other.settings for other in planned):
+            if any(folder.path == other.folder.path for other in planned):
                 raise refusal(
                     "grid", folder.path.name, "two runs have the same settings; give each config and value once"
                 )
@@ -126,19 +126,29 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
     return planned
 
 
-def _folder_name(settings: dict[str, Any]) -> str:
-    """Other settings give another folder, so a run never continues one that it is not."""
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+def _runs_in(out_dir: Path) -> dict[Path, RunSettings]:
+    results = map(read_result, runs_under(out_dir))
+    return {Path(each.path).relative_to(out_dir): each.settings for each in results if each.settings}
+
+
+def _folder_name(settings: RunSettings, earlier: dict[Path, RunSettings]) -> str:
+    """Names a run's folder after its identity, so that it never continues a run that it is not."""
+    identity = identity_of(settings)
+    for path, recorded in earlier.items():  # release 21cd714 gave some runs other digests
+        if _SWEEPS_NAME.fullmatch(str(path)) and identity_of(completed(recorded, [settings])) == identity:
+            return str(path)
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
     optimizer = re.sub(r"\W+", "_", settings["optimizer"])
     return f"{optimizer}-lr{settings['optimizer_fn.lr']:g}-seed{settings['seed']}-{digest}"
 
 
 def _check_comparable(planned: list[_Planned], grid: Grid, out_dir: Path) -> None:
-    earlier = [settings for folder in runs_under(out_dir) if (settings := folder.record().get("settings"))]
+    wanted = [each.settings for each in planned]
+    earlier = [completed(settings, wanted) for settings in _runs_in(out_dir).values()]
     for name in JOB_SETTINGS if earlier else ():
-        known, wanted = {each.get(name) for each in earlier}, {each.settings[name] for each in planned}
-        if known.isdisjoint(wanted) and name not in grid:
-            held = "other data" if name == "data" else f"{name}={min(known, key=str)}"
+        known = [by_content(each)[name] for each in earlier]
+        if name not in grid and not any(by_content(each)[name] in known for each in wanted):
+            held = "other data" if name == "data" else f"{name}={earlier[0][name]}"
             raise refusal(
                 "out_dir", str(out_dir), f"its runs had {held}, so losses would not compare; use another folder"
             )
@@ -147,7 +157,8 @@ def _check_comparable(planned: list[_Planned], grid: Grid, out_dir: Path) -> Non
 def _is_settled(planned: _Planned) -> bool:
     folder = planned.folder
     record = folder.record()
-    if record.get("settings", planned.settings) != planned.settings or record.get("changes"):
+    recorded = completed(record.get("settings", planned.settings), [planned.settings])
+    if identity_of(recorded) != identity_of(planned.settings) or record.get("changes"):
         raise folder.refusal("it was resumed with other settings; move it out of the sweep's folder")
     return folder.is_owned() or (bool(record) and read_result(folder).status in ("done", "diverged"))
 
@@ -208,7 +219,7 @@ def _showing_progress(missing: list[_Planned]) -> Iterator[None]:
 
     def watch() -> None:
         while not over.wait(_PROGRESS_SECONDS):
-            with contextlib.suppress(OptimConfigError):  # a shared disk can show a row half written
+            with contextlib.suppress(OptimConfigError):  # a shared disk can show a file half written
                 show()
 
     (thread := threading.Thread(target=watch, daemon=True)).start()

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from optim_factories.core.errors import OptimConfigError
+from optim_factories.core.log import logger
 from optim_factories.training.folder import Row, RunFolder
+from optim_factories.training.settings import JOB_SETTINGS, RunSettings
 
 RATE = "optimizer_fn.lr"
-Settings = dict[str, Any]
+_STATUSES = ("queued", "running", "done", "diverged", "failed")
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Result:
     val_loss: float | None
     """The final one, of a run that is done."""
     steps: int
-    settings: Settings
+    settings: RunSettings
     error: str | None
     changes: dict[str, list[str]]
     """The settings that a resume changed, by step."""
@@ -37,27 +40,52 @@ def runs_under(root: Path) -> Iterator[RunFolder]:
     """A link is followed where it names a run, so that a folder of links can gather some."""
     if (folder := RunFolder(root)).is_a_run():
         yield folder
-    for parent, names, _ in os.walk(root):
+    for parent, names, _ in os.walk(root, onerror=_warn_of_unreadable):
         names[:] = sorted(name for name in names if not name.startswith("."))
         yield from (folder for name in names if (folder := RunFolder(Path(parent, name))).is_a_run())
 
 
+def _warn_of_unreadable(error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        logger.warning("%s cannot be read, so any runs in it are left out.", error.filename)
+
+
 def read_result(folder: RunFolder) -> Result:
-    record, rows = folder.record(), folder.rows()
+    """Reads how a run stands. One whose files are damaged has failed."""
+    record: dict[str, Any] = {}
+    try:
+        record = _checked_record(folder)
+        return _result_from(folder, record, folder.rows())
+    except OptimConfigError as error:
+        cause = f"It cannot be read: {error.remedy}."
+        return Result(str(folder.path), "failed", None, 0, record.get("settings", {}), cause, {}, [])
+
+
+def _checked_record(folder: RunFolder) -> dict[str, Any]:
+    record = folder.record()
+    settings, changes = record.get("settings", {}), record.get("changes", {})
+    is_whole = isinstance(settings, dict) and isinstance(changes, dict) and record.get("status", "done") in _STATUSES
+    if is_whole and settings:
+        is_whole = {"optimizer", *JOB_SETTINGS} <= settings.keys() and isinstance(settings.get(RATE), (int, float))
+    if not is_whole:
+        raise folder.refusal("its run.json is damaged; restore it, or delete the folder")
+    return record
+
+
+def _result_from(folder: RunFolder, record: dict[str, Any], rows: list[Row]) -> Result:
+    settings, steps = record.get("settings", {}), int(rows[-1]["step"]) + 1 if rows else 0
     last_loss = float(rows[-1]["val_loss"]) if rows and rows[-1]["val_loss"] else None
     status, error = record.get("status", "done"), record.get("error")  # format 1's release recorded none
     if folder.is_owned() or (status in ("queued", "running") and RunFolder(folder.path.parent).is_owned()):
         status = "running" if status in ("queued", "running", "failed") or not record else status
     elif status in ("queued", "running") or not (record or folder.model.is_dir()):
         status, error = "failed", "It ended early; launch it again to resume."
-    if status == "done" and last_loss is None:
+    if status == "done" and (last_loss is None or steps < settings.get("max_steps", 0)):
         status, error = "failed", "Its metrics.csv has no final validation loss."
     elif status == "done" and not math.isfinite(last_loss or 0):
         status = "diverged"
-    steps, loss = int(rows[-1]["step"]) + 1 if rows else 0, last_loss if status == "done" else None
-    return Result(
-        str(folder.path), status, loss, steps, record.get("settings", {}), error, record.get("changes", {}), rows
-    )
+    loss = last_loss if status == "done" else None
+    return Result(str(folder.path), status, loss, steps, settings, error, record.get("changes", {}), rows)
 
 
 def mean_and_spread(runs: list[Result]) -> tuple[float | None, float | None]:

@@ -42,8 +42,12 @@ class RunFolder:
         return refusal(self._field, str(self.path), remedy)
 
     def is_a_run(self) -> bool:
+        """Tells whether the job wrote here, even if one of its files is damaged since."""
         with contextlib.suppress(OptimConfigError, OSError):
-            return bool(self.record()) or (self._checkpoints.is_dir() and bool(self.rows()))
+            if self.checkpoints() or self.record():
+                return True
+        with contextlib.suppress(OptimConfigError, OSError):
+            return (self._checkpoints.is_dir() or self._record.exists()) and bool(self.rows())
         return False
 
     def _text(self, file: Path) -> str:
@@ -53,7 +57,9 @@ class RunFolder:
             raise self._foreign(file) from None
 
     def _foreign(self, file: Path) -> OptimConfigError:
-        return self.refusal(f"it holds a {file.name} that this job did not write; move it, or use another folder")
+        return self.refusal(
+            f"it holds a {file.name} that this job did not write, or a damaged one; move it, or use another folder"
+        )
 
     def record(self) -> dict[str, Any]:
         """The run's status and settings. Empty in a new folder, and in one from format 1's release."""
@@ -212,10 +218,10 @@ def _acquire(lock: Path) -> io.BufferedWriter | None:
 def _fingerprint(folder: Path) -> dict[str, int] | None:
     if folder.is_symlink() or not folder.is_dir():
         return None
-    return {str(file.relative_to(folder)): _checksum(file) for file in folder.rglob("*") if file.is_file()}
+    return {str(file.relative_to(folder)): checksum_of_file(file) for file in folder.rglob("*") if file.is_file()}
 
 
-def _checksum(file: Path) -> int:
+def checksum_of_file(file: Path) -> int:
     checksum = 0
     with file.open("rb") as stream:
         while block := stream.read(1 << 24):

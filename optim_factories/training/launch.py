@@ -8,8 +8,10 @@ from pathlib import Path
 
 import fiddle as fdl
 import nemo_run as run
+from fiddle import daglish
 from torchx.specs import AppState
 
+from optim_factories.core.calls import plain_containers
 from optim_factories.core.errors import Report
 from optim_factories.core.files import absolute
 from optim_factories.preflight.job import is_bundled_job
@@ -54,7 +56,7 @@ def launch(
 
 def prepare(task: run.Partial, executor: run.Executor, name: str) -> tuple[run.Partial, run.Executor]:
     """Checked copies of both, with paths and launcher settled."""
-    task, executor = task.clone(), built(executor)
+    task, executor = _with_plain_values(task), built(executor)
     if executor is not None:
         executor = executor.clone()
         if executor.launcher is None and is_bundled_job(task) and executor.nnodes() * executor.nproc_per_node() > 1:
@@ -77,6 +79,15 @@ def prepare(task: run.Partial, executor: run.Executor, name: str) -> tuple[run.P
     check_submission(task, executor, report)
     report.raise_problems()  # the worker logs the warnings
     return task, executor
+
+
+def _with_plain_values(task: run.Partial) -> run.Partial:
+    """Returns a copy without numpy's numbers, which NeMo-Run cannot hand to a worker."""
+
+    def visit(value: object, state: daglish.State) -> object:
+        return state.map_children(value) if state.is_traversable(value) else plain_containers(value)
+
+    return daglish.MemoizedTraversal.run(visit, task.clone())
 
 
 def _make_paths_absolute(task: run.Partial) -> None:

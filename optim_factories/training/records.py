@@ -16,6 +16,7 @@ from optim_factories.hosts.nemo.common import unscaled_rate
 from optim_factories.preflight.job import Job
 from optim_factories.training.folder import RunFolder
 from optim_factories.training.resume import Start
+from optim_factories.training.settings import changed_names, completed
 
 _HOPELESS_UPDATES = 10
 
@@ -40,9 +41,9 @@ class Records(pl.Callback):
         folder.write_rows(self._start.rows_before(step))
         record = folder.record()
         old = record.get("settings", self._settings) if step and not self._start.branches else self._settings
-        changed = [name for name in {**old, **self._settings} if old.get(name) != self._settings.get(name)]
+        changed = changed_names(old, self._settings)
         changes = record.get("changes", {}) | ({str(step): changed} if changed else {})
-        folder.note(status="running", error=None, settings=self._settings, changes=changes)
+        folder.note(status="running", error=None, settings=completed(self._settings, [old]), changes=changes)
         self.has_started = True
         if importlib.util.find_spec("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter

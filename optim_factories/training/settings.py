@@ -1,50 +1,130 @@
-"""Everything that decides a run's result, as one flat record. Two runs are the same if these are equal."""
+"""Everything that decides a run's result, as one flat record. Two runs are the same if their identities are equal."""
 
 import dataclasses
+import functools
 import json
 import os
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from optim_factories.core.calls import is_config, read_call
-from optim_factories.core.errors import Report
+from optim_factories.core.errors import OptimConfigError, Report
+from optim_factories.core.external import External
 from optim_factories.core.files import absolute
 from optim_factories.core.resolve import resolve
 from optim_factories.preflight.job import Job
+from optim_factories.runtime.assemble import built
+from optim_factories.training.definitions import definition_of, is_users_code
+from optim_factories.training.folder import checksum_of_file
 
 JOB_SETTINGS = ("model", "data", "max_steps", "batch_size", "seq_length", "precision", "resume_from")
 """Losses compare only where these agree."""
+RunSettings = dict[str, Any]
 _SAMPLES, _SAMPLE = 256, 4096
 
 
-def settings_of(job: Job, optim: object, data_checksum: str) -> dict[str, Any]:
+def settings_of(job: Job, optim: object, data_checksum: str) -> RunSettings:
+    """Returns a run's settings in JSON's types. A model's folder or a checkpoint is given as `path@checksum`."""
     found = resolve(optim, Report(), job.batch_size * job.seq_length)
-    paths = {name: _located(getattr(job, name)) for name in ("model", "resume_from")}
-    if (model := paths["model"]) and os.path.isdir(model):
-        paths["model"] = f"{model}@{_sampled_checksum(Path(model))}"
+    optimizer, schedule = found.optimizer, found.schedule
     settings = {
-        "optimizer": found.optimizer.name,
-        **{f"optimizer_fn.{name}": value for name, value in found.optimizer.options.items()},
-        "lr_scheduler": found.schedule.name,
-        **{f"lr_scheduler.{name}": value for name, value in found.schedule.options.items()},
+        "optimizer": optimizer.name,
+        **{f"optimizer_fn.{name}": value for name, value in optimizer.options.items()},
+        **_definition("optimizer_fn", optimizer.foreign, optimizer.update),
+        "lr_scheduler": schedule.name,
+        **{f"lr_scheduler.{name}": value for name, value in schedule.options.items()},
+        **_definition("lr_scheduler", schedule.foreign, schedule.shape),
         "clip_grad": found.clip_grad,
         **vars(found.groups),
-        **{name: getattr(job, name) for name in (*JOB_SETTINGS, "seed")} | paths | {"data": job.data and data_checksum},
+        **{name: getattr(job, name) for name in (*JOB_SETTINGS, "seed")},
+        **{"model": _model(job.model), "data": job.data and data_checksum, "resume_from": _checkpoint(job.resume_from)},
         **job.loss_scaling,
     }
     return json.loads(json.dumps(settings, default=_plain))
 
 
-def _located(name: str | None) -> str | None:
-    """Links stay as they are, since a worker in a container may see others."""
-    return os.path.abspath(absolute(name)) if name and os.path.exists(absolute(name)) else name
+def by_content(settings: RunSettings) -> RunSettings:
+    """Returns the settings without the paths of their files, which may move."""
+    return settings | {name: _checksum_in(settings.get(name)) for name in ("model", "resume_from")}
 
 
-def _sampled_checksum(folder: Path) -> str:
-    """Tells a retrained model from the last one in its folder, without reading gigabytes for each run."""
+def identity_of(settings: RunSettings) -> str:
+    """Returns text that is equal for two runs exactly if they are the same run."""
+    return json.dumps(by_content(settings), sort_keys=True)
+
+
+def completed(settings: RunSettings, others: Iterable[RunSettings]) -> RunSettings:
+    """Adds checksums from other records of the same files. Release 21cd714 only sampled a model, and had no others."""
+    for other in others if settings else ():
+        if str(_checksum_in(other.get("model"))).startswith(f"{_checksum_in(settings.get('model'))}#"):
+            settings = settings | {"model": other["model"]}
+        if str(other.get("resume_from")).startswith(f"{settings.get('resume_from')}@"):
+            settings = settings | {"resume_from": other["resume_from"]}
+    return settings
+
+
+def changed_names(old: RunSettings, new: RunSettings) -> list[str]:
+    """Lists the settings that a resume changes. It is no change that one of the records says more than the other."""
+    old, new = by_content(completed(old, [new])), by_content(completed(new, [old]))
+
+    def says_more(name: str) -> bool:
+        if name not in old:
+            return name.endswith(".definition")
+        return str(new.get(name)).startswith((f"{old[name]}(", f"{old[name]}#"))
+
+    return [name for name in old | new if old.get(name) != new.get(name) and not says_more(name)]
+
+
+def _checksum_in(file: object) -> object:
+    return file.rpartition("@")[2] if isinstance(file, str) else file
+
+
+def _definition(owner: str, foreign: object, ours: object) -> RunSettings:
+    """Describes what the options leave out: another library's arguments, and the user's own code."""
+    if foreign is not None and not isinstance(foreign, External):
+        return {f"{owner}.definition": definition_of(built(foreign))}
+    try:
+        cls = foreign.load() if isinstance(foreign, External) else type(ours)
+    except OptimConfigError:  # only the worker's container has the library
+        return {}
+    return {f"{owner}.definition": definition_of(cls)} if is_users_code(cls) else {}
+
+
+def _located(name: str) -> Path:
+    """Returns the absolute path. Links stay as they are, since a worker in a container may see others."""
+    return Path(os.path.abspath(absolute(name)))
+
+
+def _model(name: str | None) -> str | None:
+    if not name or not (folder := _located(name)).is_dir():
+        return name
+    files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
+    listing = [(file.name, _checksum(file)) for file in files]
+    return f"{folder}@{_sampled_checksum(files)}#{zlib.crc32(json.dumps(listing).encode()):08x}"
+
+
+def _checkpoint(name: str | None) -> str | None:
+    if not name or not (path := _located(name)).exists():
+        return name
+    return f"{path}@{_checksum(path):08x}" if path.is_file() else str(path)
+
+
+def _checksum(file: Path) -> int:
+    status = file.stat()
+    return _checksum_of_version(file, status.st_size, status.st_ctime_ns)
+
+
+@functools.cache
+def _checksum_of_version(file: Path, size: int, changed_at: int) -> int:
+    """Reads a file once, however many runs of a sweep use it."""
+    return checksum_of_file(file)
+
+
+def _sampled_checksum(files: list[Path]) -> str:
+    """Returns all that release 21cd714 recorded of a model, by which its runs are recognised."""
     checksum = 0
-    for file in sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin")):
+    for file in (file for file in files if file.suffix in (".safetensors", ".bin")):
         with file.open("rb") as stream:
             for offset in range(0, size := file.stat().st_size, max(_SAMPLE, size // _SAMPLES)):
                 stream.seek(offset)
@@ -53,6 +133,7 @@ def _sampled_checksum(folder: Path) -> str:
 
 
 def _plain(value: Any) -> object:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    value = built(value)
+    if dataclasses.is_dataclass(value) and not callable(value):
         return vars(value)
-    return read_call(value).name if callable(value) or is_config(value) else str(value)
+    return definition_of(value)
