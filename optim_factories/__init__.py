@@ -1,6 +1,8 @@
 """Optimizers and learning-rate schedules for NeMo-Run, as lazy configs. See README.md."""
 
+import contextlib
 import importlib
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from optim_factories import stored_paths  # noqa: F401
@@ -105,6 +107,9 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        with contextlib.suppress(metadata.PackageNotFoundError):  # a job's copy of the package has no metadata
+            return metadata.version("optim-factories")
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
     if not name.startswith("_") and name not in FACTORIES:

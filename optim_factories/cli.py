@@ -12,6 +12,7 @@ from typing import Annotated, List, Optional
 
 import typer
 
+import optim_factories
 from optim_factories.core.errors import OptimConfigError, Report, refusal
 from optim_factories.core.files import absolute
 from optim_factories.factories.saving import save_config
@@ -48,6 +49,21 @@ Factory = Annotated[
 Command = Annotated[str, typer.Option(help="The `nemo llm` command that --factory is for: pretrain or finetune.")]
 Model = Annotated[Optional[str], typer.Option(help="A Hugging Face name or folder; only its config is read.")]
 RunsAsJson = Annotated[bool, typer.Option("--json", help="Print a JSON list of the runs, the best first.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"optim-factories {optim_factories.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command("list")

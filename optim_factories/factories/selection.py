@@ -72,10 +72,11 @@ def load_section(optim: object) -> run.Config:
 
 
 def _checked(selected: Selected) -> run.Config:
+    """Raises every problem, and warns of what was not read. The config's own warnings wait until it is built."""
     if selected.optim is not None:
         with selected.report.collecting():
-            resolve(selected.optim, selected.report, "not yet known")
-    selected.report.raise_problems()
+            resolve(selected.optim, Report(selected.report.problems), "not yet known")
+    selected.report.conclude()
     return selected.optim
 
 
