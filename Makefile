@@ -74,7 +74,7 @@ test-containers: $(CONTAINERS:%=.twins/%/.built)
 
 # Each environment names its files, because the others import what it lacks.
 test-hosts: .hosts/automodel/.built .hosts/bridge/.built
-	.hosts/automodel/bin/python -m pytest -m "automodel or trainer" $(patsubst %,tests/hosts/test_%.py,contract trainer automodel)
+	.hosts/automodel/bin/python -m pytest -m "automodel or trainer" $(patsubst %,tests/hosts/test_%.py,contract trainer trainer_features automodel)
 	.hosts/bridge/bin/python -m pytest -m bridge $(patsubst %,tests/hosts/test_%.py,contract bridge)
 
 bench: dev

@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from optim_factories import stored_paths  # noqa: F401
+from optim_factories.compat.versions import require_trainer
 from optim_factories.core.checks import Beta, Count, NonNegative, Positive, Share
 from optim_factories.core.errors import OptimConfigError
 from optim_factories.core.schedule import Schedule, Span
@@ -110,6 +111,8 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         with contextlib.suppress(metadata.PackageNotFoundError):  # a job's copy of the package has no metadata
             return metadata.version("optim-factories")
+    if name == "AutoModelOptimizer":
+        require_trainer("nemo-automodel")
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
     if not name.startswith("_") and name not in FACTORIES:

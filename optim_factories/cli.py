@@ -7,12 +7,12 @@ import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, List, Optional
 
 import typer
 
-import optim_factories
 from optim_factories.core.errors import OptimConfigError, Report, refusal
 from optim_factories.core.files import absolute
 from optim_factories.factories.saving import save_config
@@ -53,7 +53,7 @@ RunsAsJson = Annotated[bool, typer.Option("--json", help="Print a JSON list of t
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"optim-factories {optim_factories.__version__}")
+        print(f"optim-factories {metadata.version('optim-factories')}")
         raise typer.Exit
 
 

@@ -10,6 +10,7 @@ from packaging.version import Version
 from optim_factories.core.errors import Report, refusal
 
 OLDEST = {"torch": (2, 8), "nemo_toolkit": (2, 5), "megatron-core": (0, 14), "transformers": (4, 53)}
+OLDEST_TRAINERS = {"megatron-bridge": (0, 6), "nemo-automodel": (0, 5)}
 _CONTAINERS = "use a NeMo container from 25.09 to 26.02"
 
 
@@ -25,6 +26,14 @@ def check_age(name: str, report: Report) -> None:
     if () < release_of(name) < OLDEST[name]:
         oldest = ".".join(map(str, OLDEST[name]))
         _refuse(name, f"it is too old; install '{name}>={oldest}', or {_CONTAINERS}", report)
+
+
+def require_trainer(name: str) -> None:
+    """Refuses a release that would ignore our optimizer, or that lacks what its adapter imports."""
+    if () < release_of(name) < OLDEST_TRAINERS[name]:
+        oldest = ".".join(map(str, OLDEST_TRAINERS[name]))
+        remedy = f"it cannot take this package's optimizers; install '{name}>={oldest}'"
+        raise refusal(f"installed {name}", metadata.version(name), remedy)
 
 
 def check_for_nemo(report: Report, *, megatron: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import nemo_run as run
 
+from optim_factories.compat.versions import require_trainer
 from optim_factories.core.errors import refusal
 from optim_factories.runtime.assemble import built
 
@@ -32,6 +33,8 @@ def attach(config: run.Config, host: Any) -> None:
             "a NeMo recipe takes `recipe.optim = config`, and a plain loop `of.build(config, model)`"
         )
         raise refusal("host", type(host).__name__, remedy)
+    if adapter == "bridge":
+        require_trainer("megatron-bridge")
     # A later edit of the config would bypass the checks, and would reach every host that it was attached to.
     own = config.clone() if isinstance(config, run.Config) else config
     importlib.import_module(f"{__package__}.{adapter}").attach(own, host)

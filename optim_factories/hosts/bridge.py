@@ -1,18 +1,21 @@
 """`attach` for Megatron-Bridge's ConfigContainer. Imports megatron.bridge."""
 
+import copy
 import dataclasses
 import functools
 import operator
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fiddle.experimental import serialization
 from megatron.bridge.training import optim as bridge
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import nn
 from torch.optim import Optimizer
 
-from optim_factories.core.calls import is_config, read_call
+from optim_factories.core.calls import is_a, is_config, read_call
 from optim_factories.core.checks import check_fields
 from optim_factories.core.curve import Curve
 from optim_factories.core.errors import Report, refusal
@@ -49,13 +52,48 @@ _REFUSED = {
     "optimizer.use_layer_wise_distributed_optimizer": _FLATTENS,
     "optimizer.optimizer_cuda_graph": "a captured step would keep its first decay and count; turn it off",
 }
+_REFUSED_WITH_OURS = {
+    "model.qk_clip": "it rescales whole master weights, of which each rank has only a part; turn it off",
+    **{f"optimizer.{name}": remedy for name, remedy in ONLY_MEGATRONS_ADAM.items()},
+}
+# Bridge's own scheduler stops at a style that it does not know, and shows it. So its own Adam never starts.
+_TRIPWIRE = "This config has lost the optimizer that was attached to it. Call of.attach on it again. Until then its"
+
+
+class _Sealed:
+    """Holds a lazy config where NeMo-Run sends it to the worker, but does not build it."""
+
+    def __init__(self, config: object) -> None:
+        self.config = config
+
+
+serialization.register_dict_based_object(_Sealed)
+
+
+@dataclass
+class _Carrier(bridge.OptimizerConfigOverrideProvider):
+    """Keeps our config in a field of the container, which outlasts copies, overrides and replaced sections."""
+
+    sealed: _Sealed
+
+    def build_config_overrides(self, context: Any) -> None:
+        """Bridge calls this just before it looks for `provide`, and does not say which container it trains."""
+        callers = (frame.f_locals.values() for frame, _ in traceback.walk_stack(None))
+        containers = (value for values in callers for value in values if is_a(value, "ConfigContainer"))
+        container = next((each for each in containers if each.optimizer is context.optimizer_config), None)
+        if container is not None:
+            container.optimizer.provide = functools.partial(_provide, self.sealed.config, container)
+
+    def to_cfg_dict(self) -> dict[str, str]:
+        """Names Bridge's own class, so that the run_config.yaml in a checkpoint opens without this package."""
+        stock = bridge.OptimizerConfigOverrideProvider
+        return {"_target_": f"{stock.__module__}.{stock.__qualname__}"}
 
 
 def attach(config: object, container: Any) -> None:
     if not hasattr(bridge, "_get_scheduler"):
         raise refusal("installed megatron-bridge", bridge.__name__, "it builds its schedule in an unknown way; use 0.6")
     _configure(config, container, "not yet known")
-    # Not a field, so that the run_config.yaml in a checkpoint opens without this package.
     container.optimizer.provide = functools.partial(_provide, config, container)
 
 
@@ -66,7 +104,9 @@ def _configure(config: object, container: Any, step_size: StepSize) -> Settings:
     refused = dict(_REFUSED)
     if settings.path != "megatron":
         check_runs_under_megatron(settings.optimizer, report)
-        refused |= {f"optimizer.{name}": remedy for name, remedy in ONLY_MEGATRONS_ADAM.items()}
+        refused |= _REFUSED_WITH_OURS
+        if (form := container.checkpoint.ckpt_format) != "torch_dist":
+            report.error("checkpoint.ckpt_format", form, "it cannot hold this optimizer's state; use 'torch_dist'")
         if container.checkpoint.non_persistent_ckpt_type == "local":
             report.error("checkpoint.non_persistent_ckpt_type", "local", "only Megatron's Adam has it; use 'global'")
     for path, remedy in refused.items():
@@ -81,7 +121,7 @@ def _configure(config: object, container: Any, step_size: StepSize) -> Settings:
     decay = settings.optimizer.weight_decay
     ours: dict[str, dict[str, object]] = {
         "optimizer": _optimizer_fields(config, settings),
-        "scheduler": {"start_weight_decay": decay, "end_weight_decay": decay},
+        "scheduler": {"start_weight_decay": decay, "end_weight_decay": decay, "lr_decay_style": _TRIPWIRE},
     }
     overridden = {}
     for section, values in ours.items():
@@ -94,9 +134,10 @@ def _configure(config: object, container: Any, step_size: StepSize) -> Settings:
         )
         vars(fields).update(values)
     container.ddp.use_distributed_optimizer = container.optimizer.use_distributed_optimizer
-    if type(provider := container.optimizer_config_override_provider).__name__ != "OptimizerConfigOverrideProvider":
-        overridden["optimizer_config_override_provider"] = type(provider).__name__
-        container.optimizer_config_override_provider = bridge.OptimizerConfigOverrideProvider()
+    provider = type(container.optimizer_config_override_provider)
+    if provider not in (bridge.OptimizerConfigOverrideProvider, _Carrier):
+        overridden["optimizer_config_override_provider"] = provider.__name__
+    container.optimizer_config_override_provider = _Carrier(_Sealed(config))
     warn_of_overrides(overridden, report)
     report.conclude()
     return settings
@@ -147,9 +188,12 @@ def _provide(config: object, container: Any, model_chunks: list[nn.Module], **op
     return optimizer
 
 
-def _get_scheduler(stock: Callable, optimizer_config: object, scheduler_config: object, optimizer: Any) -> Any:
-    scheduler, plan = stock(optimizer_config, scheduler_config, optimizer), getattr(optimizer, _OURS, None)
-    return scheduler if plan is None else _Scheduler(scheduler, plan)
+def _get_scheduler(stock: Callable, optimizer_config: object, scheduler_config: Any, optimizer: Any) -> Any:
+    if (plan := getattr(optimizer, _OURS, None)) is None:
+        return stock(optimizer_config, scheduler_config, optimizer)
+    disarmed = copy.copy(scheduler_config)
+    disarmed.lr_decay_style = "linear"
+    return _Scheduler(stock(optimizer_config, disarmed, optimizer), plan)
 
 
 class _Groups(Optimizer):

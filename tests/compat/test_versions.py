@@ -68,6 +68,12 @@ def test_so_does_the_bundled_job(name, version, installed, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_automodel_without_the_optimizers_seam_is_refused(installed):
+    installed("nemo-automodel", "0.4.0")
+    with pytest.raises(of.OptimConfigError, match="nemo-automodel='0.4.0'.*>=0.5"):
+        of.AutoModelOptimizer("adamw")
+
+
 def test_a_containers_pre_release_is_not_too_old(installed):
     installed("torch", CONTAINERS["torch"][0])
     assert of.build_optimizer(of.adamw(), torch.nn.Linear(2, 2)).param_groups

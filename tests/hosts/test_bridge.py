@@ -1,8 +1,14 @@
 """Megatron-Bridge, beyond the contract."""
 
+import copy
+import dataclasses
+import pickle
+import random
 import runpy
 import sys
 
+import fiddle as fdl
+import nemo_run as run
 import pytest
 import torch
 from support import stored
@@ -81,6 +87,71 @@ def test_another_optimizers_checkpoint_is_refused(tmp_path):
     assert "the state of adamw" in train("bridge", of.lion(), tmp_path).error
 
 
+def task(config):
+    return config
+
+
+def sent_to_a_worker(container):
+    from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
+
+    # The rest of a container holds dtypes, which NeMo-Run's serializer does not know.
+    field, serializer = "optimizer_config_override_provider", ZlibJSONSerializer()
+    sent = serializer.serialize(run.Partial(task, config=getattr(container, field)))
+    return dataclasses.replace(with_new("optimizer")(container), **{field: fdl.build(serializer.deserialize(sent))()})
+
+
+def overridden(container):
+    from megatron.bridge.training.utils import omegaconf_utils
+
+    return omegaconf_utils.process_config_with_overrides(container, cli_overrides=["logger.log_interval=5"])
+
+
+def with_new(section):
+    return lambda old: dataclasses.replace(old, **{section: dataclasses.replace(getattr(old, section))})
+
+
+def with_stock(section, **values):
+    def replace(container):
+        own = getattr(container, section)
+        setattr(container, section, type(own).__mro__[section.endswith("provider")](**values))
+        return container
+
+    return replace
+
+
+JOURNEYS = {
+    "partial": lambda container: fdl.build(run.Partial(task, config=container))(),
+    "worker": sent_to_a_worker,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda container: pickle.loads(pickle.dumps(container)),
+    "overrides": overridden,
+    "new optimizer section": with_new("optimizer"),
+    "stock optimizer section": with_stock("optimizer", lr=1.0, min_lr=0.0, use_distributed_optimizer=True),
+    "stock scheduler section": with_stock("scheduler", start_weight_decay=0.5, end_weight_decay=0.5),
+}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_our_optimizer_trains_whatever_the_container_goes_through(seed, tmp_path):
+    steps = [*JOURNEYS.values()][seed::4] + random.Random(seed).sample([*JOURNEYS.values()], 2)
+    config = of.muon(lr=1e-2, **OPTIONS | {"lr_scheduler": of.linear(warmup_steps=1)})
+    direct = train("bridge", config, tmp_path / "direct", steps=3)
+    carried = train("bridge", config, tmp_path / "carried", steps=3, options={"after_attach": steps})
+    torch.testing.assert_close(carried.weights, direct.weights, rtol=0, atol=0)
+
+
+def test_a_container_that_has_lost_our_optimizer_does_not_train(tmp_path):
+    losses = [with_new("optimizer"), with_stock("optimizer_config_override_provider")]
+    with pytest.raises(pytest.fail.Exception, match="lost the optimizer that was attached"):
+        train("bridge", of.muon(), tmp_path, options={"after_attach": losses})
+
+
+def test_an_old_release_is_refused_by_its_version(container, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.5.1")
+    with pytest.raises(of.OptimConfigError, match="megatron-bridge='0.5.1'.*>=0.6"):
+        of.attach(of.muon(), container)
+
+
 def test_a_loss_scale_that_bridge_would_overwrite_is_refused(container):
     config = of.distributed_fused_adam(precision="16-mixed")
     config.config.hysteresis = 4
@@ -107,6 +178,7 @@ def test_a_stock_recipes_settings_are_named_once(container, logged):
         (of.lion(), "optimizer.optimizer_cpu_offload", None),
         (of.lion(), "ddp.use_megatron_fsdp", None),
         (of.lion(), "model.use_mup", None),
+        (of.lion(), "model.qk_clip", None),
         (of.lion(), "dist.use_decentralized_pg", None),
     ],
 )

@@ -75,6 +75,11 @@ def draw(seed):
     run.as_nemo = run.pl.__name__ == "lightning.pytorch" and feature != "tuner" and rng.random() < 0.4
     if feature in ("swa", "second_fit"):
         run.limits = {"max_epochs": 4}
+    # Resuming in mid-epoch, Lightning 2.4 repeats a batch, unless the loader has none left for that.
+    loader_ends_the_epoch = run.stateful and run.accumulate == [1, 1] and feature not in ("tuner", "accumulation")
+    run.mid_epoch = loader_ends_the_epoch or not run.pl.__version__.startswith("2.4")
+    if not run.mid_epoch and run.limits.get("max_steps") == 99:  # with max_steps it does so at an epoch's end too
+        run.limits = {"max_epochs": 4}
     print(run)
     return run
 
@@ -127,8 +132,10 @@ def fit_twice(run, folder, equip):
         if phase and run.feature == "second_fit":
             trainer.fit_loop.max_epochs += 2  # noqa: F821
         else:
-            module, checkpoint = new_module(run), folder / f"step={run.save_at}.ckpt" if phase else None
-            saving = run.pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+            module, name = new_module(run), f"step={run.save_at}" if run.mid_epoch else f"epoch={run.save_at % 2}"
+            checkpoint = folder / f"{name}.ckpt" if phase else None
+            when = {"filename": "{step}", "every_n_train_steps": 1} if run.mid_epoch else {"filename": "{epoch}"}
+            saving = run.pl.callbacks.ModelCheckpoint(folder, save_top_k=-1, **when)
             trainer = run.pl.Trainer(
                 accelerator="cpu",
                 default_root_dir=folder,
@@ -152,7 +159,7 @@ def with_torchs(config=None, lengths=()):
         def configure():
             params = [param for param in module.parameters() if param.requires_grad]
             optimizer = torch.optim.AdamW(params, lr=PEAK, weight_decay=DECAY)
-            if config is None or config.lr_scheduler is None:
+            if config is None:
                 return optimizer
             scheduler = PromisedRates(optimizer, module.trainer, of.learning_rates(config, lengths[phase]))
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -171,7 +178,7 @@ def test_a_drawn_run_equals_torchs(seed, tmp_path):
         return fdl.build(config).connect(module) if run.as_nemo else of.attach(config, module)
 
     lengths = [each.updates for each in fit_twice(run, tmp_path / "count", with_torchs())]
-    wanted = fit_twice(run, tmp_path / "torch", with_torchs(config, lengths))
+    wanted = fit_twice(run, tmp_path / "torch", with_torchs(run.schedule and config, lengths))
     for got, oracle in zip(fit_twice(run, tmp_path / "ours", with_ours), wanted, strict=True):
         assert (got.updates, got.seen) == (oracle.updates, oracle.seen)
         torch.testing.assert_close(got.weights, oracle.weights, rtol=0, atol=1e-6)
@@ -183,7 +190,7 @@ def plain_run(**changes):
 
 @pytest.mark.parametrize("resumed_final", [0.5, 0.2])
 def test_a_decay_ramp_resumes_after_a_callback_has_added_a_group(resumed_final, tmp_path):
-    run = plain_run(feature="unfreeze", limits={"max_epochs": 4}, accumulate=[1, 1], save_at=8)
+    run = plain_run(feature="unfreeze", limits={"max_epochs": 4}, accumulate=[1, 1], mid_epoch=False, save_at=1)
     decays = []
 
     def equip(module, phase):
@@ -191,9 +198,9 @@ def test_a_decay_ramp_resumes_after_a_callback_has_added_a_group(resumed_final, 
         of.attach(of.adamw(weight_decay=0.1, final_weight_decay=final, no_decay=None), module)
         module.on_before_optimizer_step = lambda own: decays.append([g["weight_decay"] for g in own.param_groups])
 
-    whole, resumed = fit_twice(run, tmp_path, equip)
-    assert decays[-1] == pytest.approx([0.1 + (resumed_final - 0.1) * 15 / 16] * 2)
-    assert all(map(torch.equal, whole.weights, resumed.weights)) == (resumed_final == 0.5)
+    fit_twice(run, tmp_path, equip)
+    wanted = [[0.1 + (resumed_final - 0.1) * step / 16] * 2 for step in range(8, 16)]
+    torch.testing.assert_close(decays[16:], wanted)
 
 
 def test_a_search_over_the_rate_warns_and_leaves_no_trace(tmp_path, logged):

@@ -75,6 +75,9 @@ def draw(seed):
     if name not in OURS:
         options["precision"] = layout["precision"]
     frozen = rng.sample(FROZEN, rng.choice([0, 1, 1, 2, 3]))
+    if rng.random() < 0.15:  # all but one kind, which can leave a stage or the dense part with nothing to train
+        frozen = [f"^(?!.*({rng.choice(['linear_fc2', 'output_layer', 'layers.1.mlp'])}))"]
+        options["param_rules"] = []
     print(name, options, layout, gpt, frozen)
     return configured(name, **options), layout | {"gpt": gpt, "patch": freezing(*frozen)}
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import xml.etree.ElementTree as ET
 
 import nemo_run as run
@@ -10,6 +11,7 @@ import transformers
 from nemo.collections import llm
 from nemo_run.cli.cli_parser import parse_cli_args, parse_value
 from PIL import Image
+from support.programs import ROOT
 from typer.testing import CliRunner
 
 import optim_factories as of
@@ -38,6 +40,19 @@ def cli(*arguments, code=0):
 
 def explained(*arguments):
     return json.loads(cli("explain", "--json", *arguments).stdout)
+
+
+def test_the_version_is_the_packages():
+    declared = re.search(r'(?m)^version = "(.*)"', (ROOT / "pyproject.toml").read_text())[1]
+    assert (of.__version__, cli("--version").stdout) == (declared, f"optim-factories {declared}\n")
+
+
+@pytest.mark.parametrize("key", ["learning_rate", "lr_scheduler_type", "warmup_ratio", "trainer"])
+def test_load_names_the_keys_that_it_does_not_use_as_check_does(key, tmp_path, logged):
+    (file := tmp_path / "sft.yaml").write_text(f"optim: adafactor\n{key}: 0.1\n")
+    assert of.load(file) == of.adafactor()
+    (line,) = logged(key)
+    assert line in cli("check", file).output
 
 
 def test_list_has_every_factory_and_where_it_runs():

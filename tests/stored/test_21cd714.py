@@ -121,7 +121,9 @@ def test_lightnings_checkpoint(name, tmp_path):
 
 @pytest.mark.skipif(release_of("megatron-core") < (0, 15), reason="megatron-core 0.15 wrote it, in a newer format")
 @pytest.mark.parametrize("name", stored.MEGATRON_RUNS)
-def test_megatrons_checkpoint(name, tmp_path):
+def test_megatrons_checkpoint(name, tmp_path, monkeypatch):
+    # Its Muon iterated in fp32. bf16's rounding would send some tokens to other experts.
+    monkeypatch.setattr("optim_factories.optimizers.muon.has_fast_bf16", lambda _: False)
     optimizer, gpt, layout = stored.MEGATRON_RUNS[name]
     folder, model = stored.unpacked("21cd714/megatron.zip", tmp_path) / name, gpt and getattr(megatron, gpt)
     runs = megatron.fit(
@@ -130,7 +132,7 @@ def test_megatrons_checkpoint(name, tmp_path):
     first, last = (of_ranks(runs, what, gated=bool(gpt)) for what in ("first", "last"))
     # Adam magnifies the rounding noise that is the key bias's whole gradient.
     wanted = {key: value for key, value in torch.load(folder / "final.pt").items() if "qkv.bias" not in key}
-    assert gap({key: last[key] for key in wanted}, wanted, first) < (0.05 if optimizer == "muon" else 1e-3)
+    assert gap({key: last[key] for key in wanted}, wanted, first) < 1e-3
 
 
 def test_a_sweeps_folder_ranks_as_it_did_and_has_nothing_left_to_do(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Ranking runs. The folders are written by the job's own writer, with chosen losses."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -84,3 +85,33 @@ def test_a_released_run_is_ranked_and_plotted_too(tmp_path):
 def test_a_folder_without_runs_is_an_error(tmp_path):
     result = command(tmp_path)
     assert result.exit_code == 1 and "holds no run" in result.stderr
+
+
+DAMAGE = {
+    "cut record": ("run.json", lambda data: data[: len(data) // 2]),
+    "empty record": ("run.json", lambda data: b"[]"),
+    "record without a rate": ("run.json", lambda data: data.replace(b"optimizer_fn.lr", b"rate")),
+    "unknown status": ("run.json", lambda data: data.replace(b'"done"', b"7")),
+    "zeroed metrics": ("metrics.csv", lambda data: bytes(len(data))),
+    "binary metrics": ("metrics.csv", lambda data: b"\xff" + data),
+    "metrics without their end": ("metrics.csv", lambda data: data[: data.rindex(b"\n1,") + 1]),
+}
+
+
+@pytest.mark.parametrize("seed", range(2 * len(DAMAGE)))
+def test_copies_and_a_damaged_run_change_no_other_result_and_are_named(seed, tmp_path):
+    draw = random.Random(seed)
+    runs = [write_run(tmp_path, "sgd", lr, draw.uniform(1, 4), at).path for lr in (1, 2, 3) for at in range(3)]
+    ranking = of.compare(tmp_path).to_list()
+    copies = [
+        shutil.copytree(path, tmp_path / "a backup" / path.name) for path in draw.sample(runs, draw.randint(1, 4))
+    ]
+    name, damage = list(DAMAGE.values())[seed % len(DAMAGE)]
+    file = write_run(tmp_path, "lion", 1, 0.1).path / name
+    file.write_bytes(damage(file.read_bytes()))
+
+    comparison = of.compare(tmp_path)
+    *rest, last = comparison.to_list()
+    assert rest == ranking
+    assert (last["path"], last["status"], last["val_loss"]) == (str(file.parent), "failed", None)
+    assert all(str(path) in repr(comparison) for path in (*copies, file.parent))

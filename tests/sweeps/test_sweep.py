@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fiddle as fdl
 import nemo_run as run
+import numpy as np
 import pytest
 from support.job import results, train
 from support.nets import PYTORCH_OPTIMIZERS
@@ -67,6 +68,14 @@ def test_a_grid_reaches_the_schedule_and_a_config_can_be_a_file(tmp_path, submit
         "linear": pytest.approx([0.05, 0.1, 0.2 / 3, 0.1 / 3]),
         "wsd": pytest.approx([0.05, 0.1, 0.1, 0.055]),
     }
+
+
+def test_a_grid_takes_numpys_numbers_as_the_same_runs(tmp_path, submitted):
+    options = {"out_dir": tmp_path, "max_steps": 2, "batch_size": 2, "seq_length": 8}
+    rates = np.logspace(-2, -1, 2)
+    of.sweep([of.sgd()], {"lr": rates, "seed": np.arange(1), "momentum": [np.float32(0.5)]}, **options)
+    runs = of.sweep([of.sgd()], {"lr": rates.tolist(), "momentum": [0.5]}, **options).to_list()
+    assert sorted(each["lr"] for each in runs) == rates.tolist() and list(map(len, submitted)) == [2]
 
 
 def test_divergence_is_a_result_and_a_failure_is_tried_again(tmp_path, submitted):

@@ -55,8 +55,12 @@ def _count_the_rest(trainer: Any, batches: int, frequency: int) -> tuple[int, in
     varying, max_epochs = _callback(trainer, _ACCUMULATION), _max_epochs(trainer)
     updates_left = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
     (epoch, start), ticks = _position(trainer, batches), 0
+    # From 2.5 on, Lightning does not tell its callbacks of the epoch that it resumes.
+    unannounced = epoch if start and hasattr(trainer.fit_loop, "restarted_mid_epoch") else None
     while updates_left > 0 and (max_epochs is None or epoch < max_epochs):
-        accumulate = varying.get_accumulate_grad_batches(epoch) if varying else trainer.accumulate_grad_batches
+        accumulate = trainer.accumulate_grad_batches
+        if varying and epoch != unannounced:
+            accumulate = varying.get_accumulate_grad_batches(epoch)
         end = int(min(batches, (start // accumulate + updates_left) * accumulate))
         # Lightning ticks on an update whose batch number divides by `frequency`. An epoch's last batch always updates.
         period, ends_unevenly = math.lcm(accumulate, frequency), start < end and end % accumulate != 0

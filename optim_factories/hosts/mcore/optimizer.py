@@ -26,7 +26,7 @@ from optim_factories.runtime.checkpoint import (
 _get_megatron_optimizer = mcore.get_megatron_optimizer
 
 
-def create_optimizer(config: Any, chunks: list[nn.Module], groups: MegatronGroups, **options: object) -> Any:
+def create_optimizer(config: Any, chunks: list[Any], groups: MegatronGroups, **options: object) -> Any:
     """A ChainedOptimizer, whose `check_fits` judges a checkpoint. Call `groups.write_values` on its groups next."""
     runs_ours = groups.settings.path != "megatron"
     if runs_ours:

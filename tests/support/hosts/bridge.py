@@ -109,9 +109,12 @@ def without_a_gpu():
 
 
 def fit(config, run, watch):
+    journey = run.options.pop("after_attach", ())
     container = container_for(run)
     if config is not None:
         of.attach(config, container)
+    for step in journey:
+        container = step(container)
     without_a_gpu()
     try:
         pretrain.pretrain(container, gpt_step.forward_step, callbacks=[Watching(watch)])
