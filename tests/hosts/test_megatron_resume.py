@@ -41,7 +41,7 @@ FROZEN = [
     "self_attention",
     r"local_experts\.1\.",
     "experts",
-    "output_layer",
+    "output_layer|word_embeddings",
 ]
 SEEDS = range(*map(int, os.environ.get("MEGATRON_DRAWS", "0:12").split(":")))
 
@@ -76,8 +76,10 @@ def draw(seed):
         options["precision"] = layout["precision"]
     frozen = rng.sample(FROZEN, rng.choice([0, 1, 1, 2, 3]))
     if rng.random() < 0.15:  # all but one kind, which can leave a stage or the dense part with nothing to train
-        frozen = [f"^(?!.*({rng.choice(['linear_fc2', 'output_layer', 'layers.1.mlp'])}))"]
+        frozen = [f"^(?!.*({rng.choice(['linear_fc2', 'final_layernorm', 'layers.1.mlp'])}))"]
         options["param_rules"] = []
+        if name == "megatron_sgd" and "stages" in layout:  # which refuses a frozen stage
+            frozen = []
     print(name, options, layout, gpt, frozen)
     return configured(name, **options), layout | {"gpt": gpt, "patch": freezing(*frozen)}
 
@@ -110,6 +112,25 @@ def test_a_drawn_run_resumes(seed, tmp_path):
 )
 def test_a_run_that_21cd714_lost_resumes(name, ranks, frozen, tmp_path):
     assert_resumes(configured(name), tmp_path, ranks=ranks, patch=freezing(*frozen))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["muon", "distributed_fused_adam", "megatron_sgd"])
+@pytest.mark.parametrize(
+    ("layout", "trained"),
+    [({"stages": 2, "gpt": LLAMA}, "layers.1"), ({"expert": 2, "gpt": EXPERTS}, "experts")],
+    ids=["a stage", "the dense part"],
+)
+def test_a_run_resumes_with_nothing_to_train_in(layout, trained, name, tmp_path):
+    layout = layout | {"ranks": 2, "patch": freezing(f"^(?!.*{trained})")}
+    if name == "megatron_sgd" and "stages" in layout:
+        assert all("all frozen; use sgd" in rank.error for rank in fit(configured(name), 1, **layout))
+    else:
+        assert_resumes(configured(name), tmp_path, **layout)
+
+
+def test_a_model_that_is_all_frozen_is_refused():
+    assert "no trainable parameters" in fit(configured("megatron_sgd"), 1, patch=freezing(".")).error
 
 
 def test_a_partly_frozen_model_resumes_on_other_ranks(tmp_path):

@@ -20,10 +20,12 @@ def on_cpu(function):
 
 def redirect_cuda():
     """For the rest of the process, so call it only in a forked rank."""
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
     for name in ("tensor", "zeros", "ones", "empty", "empty_like", "arange", "full"):
         setattr(torch, name, on_cpu(getattr(torch, name)))
+    ShardedTensor.init_data = on_cpu(ShardedTensor.init_data)
     real_type = torch.Tensor.type
 
     def cuda_type(self, *args, **kwargs):  # Megatron compares with 'torch.cuda.FloatTensor'

@@ -70,6 +70,10 @@ def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Repo
     members = assign_roles(parts, settings, report, _whole_survey, under_megatron=True)
     ranks = _gather([(entry.name, role, _is_spread(entry)) for entry, role in members])
     everyone = sorted(member for rank in ranks for member in rank)
+    if not everyone:
+        report.error("model", type(chunks[0]).__name__, "it has no trainable parameters; unfreeze some")
+    elif settings.optimizer.name == "megatron_sgd" and not all(ranks):
+        report.error("optim", "megatron_sgd", "its kernel cannot start on a stage that is all frozen; use sgd")
     in_stages = parallel_state.get_pipeline_model_parallel_world_size() > 1
     unnumbered = _gather([path for chunk in chunks for path in unnumbered_layers(chunk)]) if in_stages else []
     splits_experts = parallel_state.get_expert_model_parallel_world_size() > 1

@@ -38,6 +38,8 @@ def create_optimizer(config: Any, chunks: list[Any], groups: MegatronGroups, **o
     else:
         if not config.use_distributed_optimizer and hasattr(chunks[0].module, "sharded_state_dict"):
             groups.describe([chunk.sharded_state_dict() for chunk in chunks]).require_all()
+        # Megatron cannot save a part that has nothing to train.
+        optimizer.chained_optimizers = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
         ResumeGuard(optimizer, groups)
     share_loss_scale(optimizer)
     return optimizer
