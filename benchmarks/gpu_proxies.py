@@ -1,6 +1,6 @@
-"""What the Triton executor's step would cost a GPU, as far as that shows without one. It measures no GPU time.
+"""What the Triton runner's step would cost a GPU, as far as that shows without one. It measures no GPU time.
 
-The executor runs on CPU tensors with its launches counted and not made, so the time is the host's alone.
+The runner runs on CPU tensors with its launches counted and not made, so the time is the host's alone.
 """
 
 import collections
@@ -14,7 +14,7 @@ from step_time import new_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import optim_factories as of
-from optim_factories.runtime.executors import choice, triton, triton_kernels
+from optim_factories.runtime.runners import triton, triton_kernels
 
 
 class Counter(TorchDispatchMode):
@@ -38,7 +38,7 @@ class Launcher:
 
     def __call__(self, *args, **constants) -> None:
         self.launches += 1
-        if program := self.programs.get(constants.get("RULE")):
+        if program := self.programs.get(constants.get("KERNEL")):
             weight, grad = (constants[name].primitive_bitwidth // 8 for name in ("PARAM", "GRAD"))
             widths = collections.defaultdict(lambda: 4, {0: weight + 4 * constants["MASTER"], 1: grad})
             self.bytes += sum(widths[column] for column in (*program.reads, *program.writes))
@@ -47,17 +47,17 @@ class Launcher:
 
 
 def measure(race, shapes) -> tuple[int, float, float]:
-    launcher, real = Launcher(), triton.rule_of
+    launcher, real = Launcher(), triton.function_of
 
-    def rule_of(program):
+    def function_of(program):
         launcher.programs[real(program)] = program
         return real(program)
 
     race.config.optimizer_fn.triton, race.config.no_decay = True, None
     with (
-        mock.patch.multiple(triton_kernels, sweep=launcher, sum_per_tensor=launcher, move_numbers=launcher),
-        mock.patch.multiple(triton, is_interpreted=lambda: True, rule_of=rule_of),
-        mock.patch.object(choice, "_triton_passes", lambda *_: True),
+        mock.patch.multiple(triton_kernels, run_pass=launcher, sum_per_tensor=launcher, move_numbers=launcher),
+        mock.patch.multiple(triton, is_interpreted=lambda: True, function_of=function_of),
+        mock.patch.object(triton.Triton, "is_right", lambda *_: True),
     ):
         step, times = of.build_optimizer(race.config, new_model(shapes, race.dtype, "cpu")).step, []
         for _ in range(15):

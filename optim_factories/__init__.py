@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from optim_factories import stored_paths  # noqa: F401
 from optim_factories.compat.versions import require_trainer
 from optim_factories.core.checks import Beta, Count, NonNegative, Positive, Share
+from optim_factories.core.declarations import Route, Slot
 from optim_factories.core.errors import OptimConfigError
 from optim_factories.core.schedule import Schedule, Span
 from optim_factories.core.update import MatrixPass, Pass, Step, Update
@@ -61,8 +62,10 @@ __all__ = [
     "OptimConfigError",
     "Pass",
     "Positive",
+    "Route",
     "Schedule",
     "Share",
+    "Slot",
     "Span",
     "Step",
     "Update",

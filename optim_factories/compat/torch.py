@@ -2,9 +2,11 @@
 
 import functools
 import platform
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.distributed.tensor import DTensor
 
 
@@ -21,6 +23,11 @@ def attach_grad(param: Tensor, grad: Tensor) -> None:
     holder.data = grad
     if isinstance(holder, DTensor) and isinstance(grad, DTensor):
         holder._local_tensor, holder._spec = grad._local_tensor, grad._spec
+
+
+def guard_of(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Returns a quick test that its arguments have these tensors' types, devices, shapes and strides."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Settles a schedule against the final peak and the run's length."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -7,20 +8,30 @@ from optim_factories.core.calls import plain_containers
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.schedule import PREFIX, Schedule, Span, progress, share_of
 
+_CHECKED_RATES = 100
+
 
 @dataclass(frozen=True)
 class Rate:
+    """A schedule's rate as a function of the step alone. It refuses a rate that is negative or not finite."""
+
     schedule: Schedule
     span: Span
+    run_steps: int | None = None
 
     def __call__(self, step: int) -> float:
         t = max(0, step - self.schedule.start_step)
-        return float(self.schedule.warmup_share(t, self.span) * self.schedule.rate(t, self.span))
+        rate = float(self.schedule.warmup_share(t, self.span) * self.schedule.rate(t, self.span))
+        if 0 <= rate < math.inf:
+            return rate
+        if step == self.run_steps:  # schedulers ask for this step after the last update, and nothing uses it
+            return 0.0
+        raise refusal("lr_scheduler", self.schedule.name, f"it gives update {step} the rate {rate:g}; correct `rate`")
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Update t, counted from 0, uses `curve(t)`; no call depends on an earlier one."""
+    """The rates of a run. Update t, counted from 0, uses `curve(t)`, and no call depends on an earlier one."""
 
     rate: Callable[[int], float]
     peak: float
@@ -41,7 +52,7 @@ class Curve:
 
 
 def needs_length(schedule: Schedule, ramps_decay: bool = False) -> bool:
-    """Whether the curve depends on the run's length."""
+    """Tells whether the curve depends on the run's length."""
     return schedule.max_steps is None and (ramps_decay or schedule.warmup_ratio is not None or schedule.needs_length)
 
 
@@ -53,7 +64,7 @@ def check_floor(schedule: Schedule, peak: float, report: Report) -> None:
 def plan_curve(
     schedule: Schedule, peak: float, run_steps: int | None, report: Report, ramps_decay: bool = False
 ) -> Curve | None:
-    """The curve, or None after reporting why there is none."""
+    """Returns the curve, or None after reporting why there is none."""
     check_floor(schedule, peak, report)
     start, end = schedule.start_step, schedule.max_steps or run_steps
     if run_steps is None and needs_length(schedule, ramps_decay):
@@ -70,12 +81,10 @@ def plan_curve(
     span = Span(peak, schedule.default_floor * peak if floor is None else floor, warmup, length)
     with report.collecting():
         schedule.check(span)
-        rate, notes = Rate(schedule, span), schedule.key_steps(span)
-        for step in (0, start + warmup, max(end or 1, run_steps or 1) - 1):
-            if not rate(step) >= 0:
-                raise refusal(
-                    "lr_scheduler", schedule.name, f"it gives update {step} the rate {rate(step):g}; correct `rate`"
-                )
+        rate, notes = Rate(schedule, span, run_steps or end), schedule.key_steps(span)
+        last = max(end or 1, run_steps or 1) - 1
+        for step in (last, start + warmup, *range(0, last, 1 + last // _CHECKED_RATES)):
+            rate(step)  # to refuse a bad one before the run, and not only when it is reached
         _warn_of_wasted_steps(rate, end, run_steps, report)
         if warmup:
             notes[warmup] = ", ".join(filter(None, ("warm-up ends", notes.get(warmup))))

@@ -1,7 +1,7 @@
 """Any `torch.optim.Optimizer`, by import path."""
 
 import inspect
-import pkgutil
+import pydoc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Dict
@@ -33,10 +33,13 @@ class External:
 
     def load(self) -> type:
         try:
-            return pkgutil.resolve_name(self.target)
-        except Exception as error:  # importing runs that library's code
-            remedy = f"it cannot be imported ({type(error).__name__}: {error}); install it, or correct the path"
-            raise refusal(PREFIX + "target", self.target, remedy) from error
+            found: Any = pydoc.locate(self.target.replace(":", "."))
+            cause = "there is no such module or name"
+        except pydoc.ErrorDuringImport as error:
+            found, cause = None, f"{type(error.value).__name__}: {error.value}"
+        if found is None:
+            raise refusal(PREFIX + "target", self.target, f"it cannot be imported ({cause}); install it, or correct it")
+        return found
 
     def arguments(self, cls: type) -> dict[str, Any]:
         decay = {"weight_decay": self.weight_decay} if "weight_decay" in _argument_names(cls) else {}
@@ -63,7 +66,7 @@ class External:
 
 
 def _argument_names(cls: type) -> list[str]:
-    """A constructor with **kwargs is taken to pass them on to its base class."""
+    """Lists the constructor's arguments. One with **kwargs is taken to pass them on to its base class."""
     names = []
     for base in cls.__mro__[:-2]:
         parameters = list(inspect.signature(base).parameters.values())[1:]

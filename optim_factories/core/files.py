@@ -1,7 +1,7 @@
 """Reading text as people save it, and writing files that are whole or absent."""
 
-import codecs
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,10 +11,8 @@ UNFINISHED = ".optim-factories-partial"
 
 
 def decode(raw: bytes) -> str:
-    """UTF-8, or what a byte-order mark says, with newlines as \\n. Raises UnicodeDecodeError."""
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-32" if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) else "utf-16" if utf16 else None
-    return raw.decode(encoding or "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    """Returns the text of UTF-8, UTF-16 or UTF-32, with newlines as \\n. Raises UnicodeDecodeError."""
+    return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def absolute(path: str | os.PathLike) -> Path:
@@ -23,8 +21,8 @@ def absolute(path: str | os.PathLike) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields where to write a file or a folder, which then takes the name `path` at once. It lies beside `path`,
-    since the temporary folder may be small, and a rename does not cross disks."""
+    """Yields where to write a file or a folder, which then takes the name `path` at once."""
+    # Beside `path`, since the temporary folder may be small, and a rename does not cross disks.
     unfinished = path.with_name(f".{os.urandom(4).hex()}{UNFINISHED}")
     try:
         yield unfinished

@@ -7,7 +7,6 @@ from optim_factories.core.calls import read_call
 from optim_factories.core.checks import Beta, Count, DtypeName, NonNegative, Positive, check_fields, checks_of
 from optim_factories.core.errors import Report
 from optim_factories.core.settings import OptimizerSettings, mirror_of
-from optim_factories.core.update import OPTIMIZERS
 
 PREFIX = "config."
 NEEDS_MEGATRON = (
@@ -122,21 +121,6 @@ def check_against_plugin(options: Mapping[str, Any], plugin: Mapping[str, Any], 
         if options.get(key, default) not in (default, plugin[key]):
             remedy = f"the precision plugin would overwrite it with {plugin[key]}; set trainer.plugins.fp16_{key}"
             report.error(PREFIX + key, options[key], remedy)
-
-
-def check_runs_under_megatron(optimizer: OptimizerSettings, report: Report) -> None:
-    """For a PyTorch-path optimizer, which gets flat stretches of the weights there, on the GPU."""
-    update = optimizer.update
-    if update is None or optimizer.foreign is not None:
-        ours = ", ".join(name for name, cls in OPTIMIZERS.items() if not cls.on_host)
-        remedy = f"Megatron shards the state, which another library's class does not allow; use one of {ours}"
-        report.error("optim", optimizer.name, f"{remedy}, or write it for register_optimizer")
-    elif update.on_host:
-        instead = "distributed_fused_adam with config.optimizer_cpu_offload=True"
-        report.error("optim", optimizer.name, f"Megatron keeps the weights on the GPU; use adamw, or {instead}")
-    elif update.backend != "torch" and update.library_kernel() and not update.elementwise:
-        remedy = "under Megatron it would take norms over one shard of each tensor; use backend='torch'"
-        report.error("optimizer_fn.backend", update.backend, remedy)
 
 
 def warn_of_no_clipping(limit: float | None, report: Report) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import re
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from optim_factories.core.errors import refusal
 
@@ -18,7 +18,7 @@ class Definition:
     """A frozen dataclass of options. The first line of its docstring is its summary."""
 
     name: ClassVar[str]
-    """By default the class's name, in lower case with underscores."""
+    """The factory's name. By default it is the class's name, in lower case with underscores."""
     registry: ClassVar[dict[str, type]]
 
     @classmethod
@@ -29,6 +29,14 @@ class Definition:
 Defined = TypeVar("Defined", bound=Definition)
 
 
+def added_option(default: object, shared: bool = False) -> Any:
+    """Declares a keyword-only option that parameter groups hold only when it is set.
+
+    torch.distributed.checkpoint needs every key of a group in the checkpoints that it reads, older ones included.
+    """
+    return dataclasses.field(default=default, kw_only=True, metadata={"added": True, "shared": shared})
+
+
 def name_of(cls: type) -> str:
     return vars(cls).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", cls.__name__).lower()
 
@@ -36,10 +44,18 @@ def name_of(cls: type) -> str:
 @dataclass_transform(frozen_default=True)
 def define(cls: type[Defined], name: str | None = None) -> type[Defined]:
     """Makes the class a frozen dataclass, unless it is one already, and enters it in its kind's registry."""
-    for option in inspect.get_annotations(cls):
-        if not hasattr(cls, option) and "__dataclass_fields__" not in vars(cls):
+    is_dataclass, annotations = "__dataclass_fields__" in vars(cls), inspect.get_annotations(cls)
+    for option in annotations:
+        if not hasattr(cls, option) and not is_dataclass:
             raise refusal(f"{cls.__name__}.{option}", None, "give the option a default")
-    if "__dataclass_fields__" not in vars(cls):
+    # A dataclass would pass over a new default that has no annotation, or that stands in a plain base class.
+    for old in dataclasses.fields(cls):
+        if old.name not in annotations and (default := getattr(cls, old.name, old.default)) is not old.default:
+            if is_dataclass:
+                raise refusal(f"{cls.__name__}.{old.name}", default, "annotate it, or it will not be the default")
+            cls.__annotations__[old.name] = old.type
+            setattr(cls, old.name, dataclasses.field(default=default, kw_only=old.kw_only, metadata=old.metadata))
+    if not is_dataclass:
         cls = dataclasses.dataclass(frozen=True)(cls)
     cls.name = name or name_of(cls)
     cls.registry[cls.name] = cls

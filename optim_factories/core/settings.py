@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 from optim_factories.core.calls import Call, is_config, read_call
 from optim_factories.core.checks import Beta, Values, check_combinations, check_fields, check_of, checks_of, sequence
+from optim_factories.core.declarations import Route
 from optim_factories.core.errors import Report
+from optim_factories.core.modifier import modifiers_of
 from optim_factories.core.schedule import PREFIX as SCHEDULE_PREFIX
 from optim_factories.core.schedule import SCHEDULES, Schedule
-from optim_factories.core.update import OPTIMIZERS, Update
+from optim_factories.core.update import OPTIMIZERS, Update, routes_of
 
 PREFIX = "optimizer_fn."
 StepSize = int | Literal["grows", "not yet known"] | None
@@ -40,7 +42,12 @@ class OptimizerSettings:
 
     @property
     def decay(self) -> str:
-        return self.update.decay if self.update else "unknown"
+        decay = self.update and self.update.decay  # a user's update may have an option of that name
+        return decay if decay in ("L2", "decoupled") else "unknown"
+
+    @property
+    def routes(self) -> list[Route]:
+        return routes_of(self.update) if self.update else [Route(None)]
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,9 @@ def resolve_options(call: Call, report: Report) -> OptimizerSettings:
         values = listed | values if singles_override else values | listed
     update = cls(**values)
     check_combinations(update, PREFIX, report)
+    for modifier in (each for route in routes_of(update) for each in modifiers_of(route.update)):
+        for remedy in modifier.problems():
+            report.error(PREFIX + modifier.option, getattr(update, modifier.option), remedy)
     options = {name: value for name, value in update.as_group().items() if name not in unusable}
     return OptimizerSettings(cls.name, options, update, update.backend)
 

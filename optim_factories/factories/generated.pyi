@@ -20,6 +20,7 @@ def adafactor(
     backend: str = 'torch',
     *,
     compile: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Factored second moments.
@@ -45,6 +46,7 @@ def adam(
     decoupled_weight_decay: bool = False,
     compile: Optional[bool] = None,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Adam with L2 decay, which joins the gradient.
@@ -66,6 +68,7 @@ def adamw(
     capturable: bool = False,
     compile: Optional[bool] = None,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Adam with decoupled decay.
@@ -85,6 +88,7 @@ def adan(
     compile: Optional[bool] = None,
     *,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Adaptive Nesterov momentum.
@@ -107,6 +111,7 @@ def ademamix(
     foreach: Optional[bool] = None,
     compile: Optional[bool] = None,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Adam with a second, slow momentum.
@@ -124,6 +129,8 @@ def cpu_adam(
     weight_decay: float = 0.01,
     master_weights: bool = True,
     backend: str = 'torch',
+    *,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """AdamW with state and update on the host.
@@ -147,6 +154,7 @@ def fused_adam(
     backend: str = 'torch',
     *,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Multi-tensor Adam with Apex's options.
@@ -171,6 +179,7 @@ def lamb(
     backend: str = 'torch',
     *,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Adam with a trust ratio per tensor.
@@ -189,6 +198,7 @@ def lion(
     compile: Optional[bool] = None,
     *,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """The sign of the momentum.
@@ -211,6 +221,7 @@ def muon(
     *,
     split_fused: bool = True,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Muon on hidden matrices, AdamW on the rest.
@@ -236,6 +247,7 @@ def novograd(
     backend: str = 'torch',
     *,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """One second moment per tensor.
@@ -257,6 +269,7 @@ def sgd(
     maximize: bool = False,
     compile: Optional[bool] = None,
     triton: Optional[bool] = None,
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """SGD with L2 decay, and momentum or Nesterov momentum.
@@ -278,6 +291,7 @@ def te_adam(
     master_weight_dtype: Any = 'float32',
     exp_avg_dtype: Any = 'float32',
     exp_avg_sq_dtype: Any = 'float32',
+    cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Transformer Engine's FusedAdam.

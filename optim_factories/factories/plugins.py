@@ -2,14 +2,16 @@
 
 import functools
 import inspect
+import itertools
 import keyword
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from typing import Any
 
 import catalogue
 
+from optim_factories.core.declarations import MASTER
 from optim_factories.core.errors import refusal
 from optim_factories.core.log import logger
 from optim_factories.core.registry import Definition, define, name_of
@@ -22,18 +24,48 @@ from optim_factories.targets.optimizers import optimizer_target, options_of
 from optim_factories.targets.schedules import schedule_target
 
 GROUP = "optim_factories.plugins"
+_GROUP_KEYS = (
+    "params",
+    "param_names",
+    "betas",
+    "optimizer",
+    "rule",
+    "label",
+    "peak_lr",
+    "initial_lr",
+    "format_version",
+)
 
 
 def register_optimizer(cls: type[Update], name: str | None = None) -> Factory:
     """Returns the factory of a subclass of `Update`, and makes it selectable by name."""
-    if taken := {"params", "betas", *SharedOptions.__annotations__}.intersection(getattr(cls, "__annotations__", ())):
-        raise refusal(f"{cls.__name__}.{min(taken)}", None, "every optimizer has that option already; use another name")
-    if inspect.isclass(cls) and "update" in vars(cls) and "library_kernel" not in vars(cls):
-        # A built-in base class would hand the work to a library's kernel, and so skip this arithmetic.
-        for trait in ("library_kernel", "backends", "accepts_sparse", "fp32_state", "family"):
-            setattr(cls, trait, vars(cls).get(trait, inspect.getattr_static(Update, trait)))
+    if inspect.isclass(cls) and issubclass(cls, Update):
+        _check_names(cls)
+        _prefer_own_arithmetic(cls)
     target = _target(cls, Update, "update", name, optimizer_target)
     return derive_optimizer_factory(cls.name, target, *options_of(cls))
+
+
+def _check_names(cls: type[Update]) -> None:
+    """Refuses an option or a state whose name this package would overwrite or misread."""
+    methods = (name for name in dir(Update) if inspect.isroutine(getattr(Update, name)))
+    for name in {*_GROUP_KEYS, *SharedOptions.__annotations__, *methods}.intersection(inspect.get_annotations(cls)):
+        raise refusal(f"{cls.__name__}.{name}", None, "every optimizer has that name already; use another")
+    names: Any = cls.state
+    are_names = isinstance(names, Iterable) and len(set(names) - {"step", MASTER}) == len(list(names))
+    if not are_names and not isinstance(names, property):
+        raise refusal(f"{cls.__name__}.state", names, "use a tuple of distinct names, other than step and master_param")
+
+
+def _prefer_own_arithmetic(cls: type[Update]) -> None:
+    """Drops what a base class says of a library's kernel, which would run in place of a newer `update`."""
+    newer = itertools.takewhile(lambda owner: "library_kernel" not in vars(owner), cls.__mro__)
+    members = {name for owner in newer if owner is not Update for name in vars(owner)}
+    if "update" in members:
+        # Release 21cd714 left the family to a class that inherits its `update`, and its checkpoints hold that.
+        traits = {"library_kernel", "backends", "accepts_sparse", "fp32_state"}
+        for trait in (traits | {"family"} if "update" in vars(cls) else traits) - members:
+            setattr(cls, trait, inspect.getattr_static(Update, trait))
 
 
 def register_schedule(cls: type[Schedule], name: str | None = None) -> Factory:

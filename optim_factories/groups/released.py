@@ -9,8 +9,8 @@ from optim_factories.groups.parameters import Entry
 
 
 def regrouped_names(model: nn.Module, entries: list[Entry], settings: Settings) -> frozenset[str]:
-    update = settings.optimizer.update
-    splits_matrices = bool(update and update.matrix_key)
+    """Names the parameters whose group has changed since format 1."""
+    splits_matrices = len(settings.optimizer.routes) > 1
     if settings.groups.no_decay == (NEMO_GROUPS,) and not splits_matrices:
         return frozenset()
     changed = {id(entry) for entry in entries if entry.marked or entry.kind != _kind(entry)}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from optim_factories.core.declarations import HIDDEN
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.groups import NEMO_GROUPS, GroupSettings
 from optim_factories.core.resolve import Settings
@@ -20,7 +21,7 @@ from optim_factories.groups.parameters import Entry, list_parameters
 class Role(NamedTuple):
     """Why a parameter is treated as it is. Groups form by role and not by value, so a new value keeps the groups."""
 
-    is_matrix: bool = False
+    route: int = 0
     rule: int = -1
     scaled: bool = False
     own_bias: bool = False
@@ -34,7 +35,7 @@ class Role(NamedTuple):
         return by_rule * by_kind * (groups.layer_decay or 1.0) ** self.depth
 
     def own_decay(self, groups: GroupSettings) -> float | None:
-        """None if it takes the optimizer's."""
+        """Returns its weight decay, or None if it takes the optimizer's."""
         if self.rule >= 0 and (by_rule := groups.param_rules[self.rule].weight_decay) is not None:
             return by_rule
         if self.own_bias and groups.bias_weight_decay is not None:
@@ -56,14 +57,18 @@ class Role(NamedTuple):
             group.update(
                 initial_weight_decay=decay, final_weight_decay=final, weight_decay_shape=groups.weight_decay_shape
             )
-        key = optimizer.update and optimizer.update.matrix_key
-        return group | ({key: self.is_matrix} if key else {})
+        return group | dict(optimizer.routes[self.route].marks)
 
     def _label(self, settings: Settings) -> str:
-        parts = [type(settings.optimizer.update).__name__] * self.is_matrix
-        parts += [settings.groups.param_rules[self.rule].pattern] if self.rule >= 0 else []
-        parts += ["scale_lr_cond"] * self.scaled + ["biases"] * self.own_bias + ["no_decay"] * self.exempt
-        return ", ".join(parts + [f"layer_decay^{self.depth}"] * bool(self.depth)) or "default"
+        reasons = (
+            self.route and type(settings.optimizer.routes[self.route].update).__name__,
+            self.rule >= 0 and settings.groups.param_rules[self.rule].pattern,
+            self.scaled and "scale_lr_cond",
+            self.own_bias and "biases",
+            self.exempt and "no_decay",
+            self.depth and f"layer_decay^{self.depth}",
+        )
+        return ", ".join(str(reason) for reason in reasons if reason) or "default"
 
 
 class Survey(NamedTuple):
@@ -90,16 +95,16 @@ def assign_roles(
     with_other_ranks: Callable[[Survey], Survey] = lambda survey: survey,
     under_megatron: bool = False,
 ) -> list[tuple[Entry, Role]]:
-    """For the trainable parameters of a model's parts. Problems are judged on the survey of the whole model."""
-    groups, update = settings.groups, settings.optimizer.update
-    option, patterns = update.not_matrices() if update else ("", None)
-    entries, matrices = [], set()
+    """Gives each trainable parameter of a model's parts a role. Problems are judged on the whole model."""
+    groups, routes, entries = settings.groups, settings.optimizer.routes, []
+    routed: dict[int, int] = {}
     places: list[Place] = []
     for model, listed in parts:
         entries += listed
         places += places_of(model, listed) if groups.layer_decay else [None] * len(listed)
-        if update and update.matrix_key:
-            matrices |= _hidden_matrices(model, listed, patterns)
+        for index, route in enumerate(routes):
+            if route.takes == HIDDEN:
+                routed |= dict.fromkeys(_hidden_matrices(model, listed, route.spared), index)
     role_of = _role_finder(groups, settings.path == "megatron", under_megatron)
     found = [
         (entry, role_of(entry), place)
@@ -114,15 +119,15 @@ def assign_roles(
     )
 
     _check_rules(groups, survey, report)
-    for pattern in patterns or ():
+    for option, pattern in ((route.option, pattern) for route in routes for pattern in route.spared or ()):
         if not any(map(_matcher(pattern), survey.trainable + survey.frozen)):
             report.error(f"optimizer_fn.{option}", pattern, _no_match(pattern, survey.trainable + survey.frozen))
     depths = depths_of(survey.places)
     if groups.layer_decay and not depths:
         report.error("layer_decay", groups.layer_decay, NO_BLOCKS)
-    if not (depths or matrices):
+    if not (depths or routed):
         return [(entry, role) for entry, role, _ in found]
-    return [(e, role._replace(is_matrix=id(e) in matrices, depth=depths.get(place, 0))) for e, role, place in found]
+    return [(e, role._replace(route=routed.get(id(e), 0), depth=depths.get(place, 0))) for e, role, place in found]
 
 
 def _role_finder(groups: GroupSettings, megatrons_own: bool, under_megatron: bool) -> Callable[[Entry], Role]:
@@ -140,7 +145,7 @@ def _role_finder(groups: GroupSettings, megatrons_own: bool, under_megatron: boo
             exempt = entry.kind in groups.no_decay or (entry.marked and bool(groups.no_decay))
         rule = next((i for i, matches in enumerate(matchers) if any(map(matches, entry.names))), -1) if matchers else -1
         scaled = groups.scale_lr_cond is not None and bool(groups.scale_lr_cond(name, entry.param))
-        return Role(False, rule, scaled, biases_differ and entry.kind == "biases", exempt)
+        return Role(0, rule, scaled, biases_differ and entry.kind == "biases", exempt)
 
     return role_of
 
@@ -186,12 +191,12 @@ def entries_of(model: nn.Module) -> list[Entry]:
 def group_parameters(
     model: nn.Module, entries: list[Entry], settings: Settings, report: Report
 ) -> list[dict[str, Any]]:
-    """Parameter groups as torch's optimizers take them, with `param_names` and a `label`."""
-    no_decay, update = settings.groups.no_decay, settings.optimizer.update
+    """Returns parameter groups as torch's optimizers take them, with `param_names` and a `label`."""
+    no_decay = settings.groups.no_decay
     if {"norms", "embeddings"} & set(no_decay) and any(is_flattened(entry.param) for entry in entries):
         remedy = "FSDP1 flattens parameters, which hides their kinds; use no_decay='biases', or FSDP2"
         report.error("no_decay", list(no_decay), remedy)
-    is_nemos = settings.path == "pytorch" and no_decay == (NEMO_GROUPS,) and not (update and update.matrix_key)
+    is_nemos = settings.path == "pytorch" and no_decay == (NEMO_GROUPS,) and len(settings.optimizer.routes) == 1
     always = (Role(), Role(exempt=True)) if is_nemos else ()  # NeMo makes these two, even if empty
     return as_groups(assign_roles([(model, entries)], settings, report), settings, always)
 

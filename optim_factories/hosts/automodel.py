@@ -67,7 +67,7 @@ def _check_fits_stages(settings: Settings, report: Report) -> None:
     for name in ("param_rules", "layer_decay"):
         if value := getattr(settings.groups, name):
             report.error(name, value, remedy)
-    if (update := settings.optimizer.update) and (update.matrix_key or update.own_clip):
+    if (update := settings.optimizer.update) and (len(settings.optimizer.routes) > 1 or update.own_clip):
         report.error("optim", update.name, remedy)
 
 

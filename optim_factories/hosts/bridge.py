@@ -20,10 +20,10 @@ from optim_factories.core.checks import check_fields
 from optim_factories.core.curve import Curve
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.log import logger, same_value
-from optim_factories.core.megatron import CHECKS, LOSS_SCALE_DEFAULTS, ONLY_MEGATRONS_ADAM, check_runs_under_megatron
+from optim_factories.core.megatron import CHECKS, LOSS_SCALE_DEFAULTS, ONLY_MEGATRONS_ADAM
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import StepSize
-from optim_factories.hosts.contract import changed_fields, settle_clip, warn_of_overrides
+from optim_factories.hosts.contract import changed_fields, check_runs_under_megatron, settle_clip, warn_of_overrides
 from optim_factories.hosts.mcore.groups import MegatronGroups, group_for_megatron
 from optim_factories.hosts.mcore.optimizer import create_optimizer
 from optim_factories.runtime.assemble import curve_per_update, with_built_conditions

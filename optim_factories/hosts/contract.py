@@ -9,6 +9,8 @@ from typing import Any
 from optim_factories.core.errors import Report
 from optim_factories.core.log import logger, same_value
 from optim_factories.core.resolve import Settings
+from optim_factories.core.settings import OptimizerSettings
+from optim_factories.core.update import OPTIMIZERS
 
 
 def settle_clip(settings: Settings, field: str, hosts: float | None, is_default: bool) -> float | None:
@@ -23,6 +25,23 @@ def settle_clip(settings: Settings, field: str, hosts: float | None, is_default:
         cause = f"clip_grad={ours or 0:g} and {field}={hosts} are both set, and the smaller limit decides"
     logger.info("Gradients are %s: %s.", f"clipped at {limit:g}" if limit else "not clipped", cause)
     return limit
+
+
+def check_runs_under_megatron(optimizer: OptimizerSettings, report: Report) -> None:
+    """Reports a PyTorch-path optimizer that cannot update flat stretches of the weights on a GPU."""
+    from optim_factories.runtime.runners.base import is_elementwise  # configuring does without its import time
+
+    update = optimizer.update
+    if update is None or optimizer.foreign is not None:
+        ours = ", ".join(name for name, cls in OPTIMIZERS.items() if not cls.on_host)
+        remedy = f"Megatron shards the state, which another library's class does not allow; use one of {ours}"
+        report.error("optim", optimizer.name, f"{remedy}, or write it for register_optimizer")
+    elif update.on_host:
+        instead = "distributed_fused_adam with config.optimizer_cpu_offload=True"
+        report.error("optim", optimizer.name, f"Megatron keeps the weights on the GPU; use adamw, or {instead}")
+    elif update.backend != "torch" and update.library_kernel() and not is_elementwise(update):
+        remedy = "under Megatron it would take norms over one shard of each tensor; use backend='torch'"
+        report.error("optimizer_fn.backend", update.backend, remedy)
 
 
 def unclipped(settings: Settings) -> Settings:

@@ -1,13 +1,14 @@
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from optim_factories.core.checks import AtLeastOne, NonNegative, Positive, number
+from optim_factories.core.declarations import Shape, Slot
 from optim_factories.core.registry import define
-from optim_factories.core.update import Coefficients, Pass, Passes, Result, Shape, Step, Tensors, Update
+from optim_factories.core.update import Coefficients, Pass, Passes, Result, Step, Tensors, Update
 
 # Each form keeps the names that its library gives the state: rows, columns, and that of a vector.
 _KEYS = {
@@ -60,24 +61,21 @@ class Adafactor(Update):
     master_weights: bool = False
     backend: str = "torch"
 
-    elementwise = False
     by_shape = True
     backends = ("torch", "transformers")
-    executors = ("compile",)
+    runners = ("compile",)
 
     @property
     def family(self) -> str:
         return "adafactor" if self.backend == "torch" else "fixed-rate adafactor"
 
-    def state_for(self, shape: Shape) -> tuple[str, ...]:
-        return _KEYS[self.backend][2:] if len(shape) < 2 else ()
-
-    def statistics_for(self, shape: Shape) -> Mapping[str, Shape]:
+    def state_slots(self, shape: Shape) -> tuple[Slot, ...]:
+        row_key, column_key, vector_key = _KEYS[self.backend]
         if len(shape) < 2:
-            return {}
-        (*stack, rows, columns), (row_key, column_key, _) = shape, _KEYS[self.backend]
-        one = (1,) * (self.backend == "torch")
-        return {row_key: (*stack, rows, *one), column_key: (*stack, *one, columns)}
+            return (Slot(vector_key),)
+        *stack, rows, columns = shape
+        one = (1,) if self.backend == "torch" else ()
+        return Slot(row_key, (*stack, rows, *one)), Slot(column_key, (*stack, *one, columns))
 
     def update(self, step: Step) -> Passes:
         relative, mix = self.backend == "torch", step.number**self.beta2_decay
@@ -109,7 +107,4 @@ class Adafactor(Update):
         if self.backend not in self.backends:
             yield from super().problems()
         elif self.backend == "torch" and self.scale_parameter is False:
-            yield (
-                "scale_parameter",
-                "torch's Adafactor always scales by the parameter's size; use backend='transformers'",
-            )
+            yield "scale_parameter", "torch's form always scales by the parameter's size; use backend='transformers'"

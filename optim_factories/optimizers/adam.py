@@ -8,20 +8,9 @@ import torch
 from torch import Tensor
 
 from optim_factories.core.checks import Beta, NonNegative, Positive
-from optim_factories.core.registry import define
-from optim_factories.core.update import (
-    Coefficients,
-    Decay,
-    LibraryKernel,
-    Pass,
-    Passes,
-    Result,
-    Shape,
-    Step,
-    Tensors,
-    Update,
-    added_option,
-)
+from optim_factories.core.declarations import Shape, Slot
+from optim_factories.core.registry import added_option, define
+from optim_factories.core.update import Coefficients, Decay, LibraryKernel, Pass, Passes, Result, Step, Tensors, Update
 
 
 def adam(p: Tensor, g: Tensor, state: Tensors, c: Coefficients) -> Result:
@@ -40,7 +29,7 @@ def adam(p: Tensor, g: Tensor, state: Tensors, c: Coefficients) -> Result:
 
 @dataclass(frozen=True)
 class AdamFamily(Update):
-    """A variant adds any of the switches that `adam` reads as an option."""
+    """Adam with every switch at its usual setting. A variant declares the switches that it offers as options."""
 
     lr: Positive = 1e-3
     beta1: Beta = 0.9
@@ -51,17 +40,21 @@ class AdamFamily(Update):
     family = "adam"
     backends: ClassVar[tuple[str, ...]] = ("torch", "te", "apex")
     torch_only = ("amsgrad", "maximize", "capturable", "eps_inside_sqrt")
+    amsgrad = maximize = eps_inside_sqrt = False
+    adam_w_mode = decoupled_weight_decay = bias_correction = True
 
-    def state_for(self, shape: Shape) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if self.option("amsgrad") else ("exp_avg", "exp_avg_sq")
+    def state_slots(self, shape: Shape) -> tuple[Slot, ...]:
+        moments = Slot("exp_avg"), Slot("exp_avg_sq")
+        return (*moments, Slot("max_exp_avg_sq")) if self.amsgrad else moments
 
     @property
     def decay(self) -> Decay:
-        return "L2" if False in (self.option("adam_w_mode"), self.option("decoupled_weight_decay")) else "decoupled"
+        return "decoupled" if self.adam_w_mode and self.decoupled_weight_decay else "L2"
 
     def _switches(self) -> dict[str, bool]:
-        off_by_default = {name: bool(self.option(name)) for name in ("amsgrad", "maximize", "eps_inside_sqrt")}
-        return off_by_default | {"bias_correction": self.option("bias_correction") is not False}
+        return {
+            name: bool(getattr(self, name)) for name in ("amsgrad", "maximize", "eps_inside_sqrt", "bias_correction")
+        }
 
     def update(self, step: Step) -> Passes:
         numbers = {"lr": self.lr, "beta1": self.beta1, "beta2": self.beta2, "eps": self.eps, "decay": self.weight_decay}
@@ -78,7 +71,7 @@ class AdamFamily(Update):
         return LibraryKernel("Adam", group | switches | {"decoupled_weight_decay": decoupled})
 
     def problems(self) -> Iterator[tuple[str, str]]:
-        if self.option("amsgrad") and not isinstance(self, TorchAdam):
+        if self.amsgrad and not isinstance(self, TorchAdam):
             yield "amsgrad", f"{self.name} has no AMSGrad; use adam or adamw"
         else:
             yield from super().problems()
@@ -86,7 +79,7 @@ class AdamFamily(Update):
 
 @dataclass(frozen=True)
 class TorchAdam(AdamFamily):
-    """With the options of torch's class."""
+    """Adam with the options of torch's class."""
 
     amsgrad: bool = False
     master_weights: bool = False

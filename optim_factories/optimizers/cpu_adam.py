@@ -17,7 +17,7 @@ class CpuAdam(AdamFamily):
 
     on_host = True
     backends = ("torch", "deepspeed")
-    executors = ()
+    runners = ()
 
     def library_kernel(self) -> LibraryKernel | None:
         kernel = super().library_kernel()

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -51,7 +52,6 @@ class Lamb(Update):
     backend: str = "torch"
 
     state = ("exp_avg", "exp_avg_sq")
-    elementwise = False
     backends = ("torch", "apex")
 
     @property
@@ -69,6 +69,11 @@ class Lamb(Update):
         pp, uu = yield Pass(moments, beta1=self.beta1, beta2=self.beta2, grad_averaging=self.grad_averaging, **shared)
         trusted = (pp != 0) & (uu != 0) & bool(self.weight_decay or self.use_nvlamb)
         yield Pass(move, rate=self.lr * torch.where(trusted, pp.sqrt() / uu.sqrt(), 1.0), **shared)
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        yield from super().problems()
+        if self.cautious_decay:
+            yield "cautious_decay", "LAMB's decay is part of its trust ratio; use another optimizer"
 
     def library_kernel(self) -> LibraryKernel | None:
         if self.backend == "torch":

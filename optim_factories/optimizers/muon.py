@@ -6,29 +6,17 @@ from torch import Tensor
 
 from optim_factories.compat.torch import has_fast_bf16
 from optim_factories.core.checks import Beta, NonNegative, Positive, count, sequence, text
-from optim_factories.core.registry import define
-from optim_factories.core.update import (
-    Coefficients,
-    MatrixPass,
-    Pass,
-    Passes,
-    Result,
-    Step,
-    Tensors,
-    Update,
-    added_option,
-)
+from optim_factories.core.declarations import HIDDEN, REST, Route
+from optim_factories.core.registry import added_option, define
+from optim_factories.core.update import Coefficients, MatrixPass, Pass, Passes, Result, Step, Tensors, Update
 from optim_factories.optimizers.fused_adam import FusedAdam
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 
 
-def momentum(p: Tensor, g: Tensor, state: Tensors, c: Coefficients) -> Result:
-    return p, (torch.lerp(state[0], g, 1 - c.momentum),), ()
-
-
 def direction(p: Tensor, g: Tensor, state: Tensors, c: Coefficients) -> Result:
-    return p, state, (torch.lerp(g, state[0], c.momentum) if c.nesterov else state[0],)
+    m = torch.lerp(state[0], g, 1 - c.momentum)
+    return p, (m,), (torch.lerp(g, m, c.momentum) if c.nesterov else m,)
 
 
 def move(p: Tensor, orthogonal: Tensor, state: Tensors, c: Coefficients) -> Result:
@@ -58,13 +46,10 @@ class Muon(Update):
     split_fused: bool = added_option(True)
 
     state = ("momentum_buffer",)
-    elementwise = False
     counts_steps = False
-    matrix_key = "use_muon"
-    executors = ("triton",)
+    runners = ("triton",)
 
     def update(self, step: Step) -> Passes:
-        yield Pass(momentum, momentum=self.momentum)
         yield MatrixPass(
             Pass(direction, momentum=self.momentum, nesterov=self.nesterov),
             self._orthogonalize,
@@ -74,7 +59,7 @@ class Muon(Update):
         )
 
     def _orthogonalize(self, matrices: Tensor) -> Tensor:
-        """Newton-Schulz steps, which move each singular value towards 1, and then the size for this shape."""
+        """Moves each singular value towards 1 by Newton-Schulz steps, and scales the result for its shape."""
         (a, b, c), (rows, columns) = _QUINTIC, matrices.shape[-2:]
         x = matrices.mT if rows > columns else matrices
         x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=1e-7)
@@ -85,9 +70,7 @@ class Muon(Update):
         size = math.sqrt(max(1, rows / columns)) if original else 0.2 * math.sqrt(max(rows, columns))
         return torch.mul(x.mT if rows > columns else x, size, out=torch.empty_like(matrices))
 
-    def for_the_rest(self) -> Update:
+    def default_routes(self) -> tuple[Route, ...]:
         shared = ("lr", "beta1", "beta2", "eps", "weight_decay", "master_weights", "triton")
-        return FusedAdam(**{name: getattr(self, name) for name in shared})
-
-    def not_matrices(self) -> tuple[str, tuple[str, ...] | None]:
-        return "adamw_params", self.adamw_params
+        adamw = Route(FusedAdam(**{name: getattr(self, name) for name in shared}), REST, {"use_muon": False})
+        return adamw, Route(self, HIDDEN, {"use_muon": True}, "adamw_params", self.adamw_params)

@@ -1,8 +1,7 @@
-from collections.abc import Mapping
-
 from torch import Tensor
 
 from optim_factories.core.checks import Beta, NonNegative, Positive
+from optim_factories.core.declarations import Shape, Slot
 from optim_factories.core.registry import define
 from optim_factories.core.update import (
     Coefficients,
@@ -11,7 +10,6 @@ from optim_factories.core.update import (
     Pass,
     Passes,
     Result,
-    Shape,
     Step,
     Tensors,
     Update,
@@ -50,15 +48,14 @@ class NovoGrad(Update):
 
     name = "novograd"
     state = ("exp_avg",)
-    elementwise = False
     backends = ("torch", "apex")
 
     @property
     def decay(self) -> Decay:
         return "L2" if self.reg_inside_moment else "decoupled"
 
-    def statistics_for(self, shape: Shape) -> Mapping[str, Shape]:
-        return {"grad_norm": ()}
+    def state_slots(self, shape: Shape) -> tuple[Slot, ...]:
+        return *super().state_slots(shape), Slot("grad_norm", shape=())
 
     def update(self, step: Step) -> Passes:
         (squares,) = yield Pass(gradient_squares)

@@ -4,8 +4,9 @@ from dataclasses import field
 from torch import Tensor
 
 from optim_factories.core.checks import Beta, NonNegative, Positive, Share
+from optim_factories.core.declarations import Shape, Slot
 from optim_factories.core.registry import define
-from optim_factories.core.update import Coefficients, LibraryKernel, Pass, Passes, Result, Shape, Step, Tensors, Update
+from optim_factories.core.update import Coefficients, LibraryKernel, Pass, Passes, Result, Step, Tensors, Update
 
 
 def sgd(p: Tensor, g: Tensor, state: Tensors, c: Coefficients) -> Result:
@@ -39,9 +40,9 @@ class SGD(Update):
     torch_only = ("dampening", "maximize")
     mirrors = ("torch", "SGD")
 
-    def state_for(self, shape: Shape) -> tuple[str, ...]:
+    def state_slots(self, shape: Shape) -> tuple[Slot, ...]:
         # TE's and Apex's kernels take a buffer even without momentum.
-        return ("momentum_buffer",) if self.momentum or self.backend != "torch" else ()
+        return (Slot("momentum_buffer"),) if self.momentum or self.backend != "torch" else ()
 
     def update(self, step: Step) -> Passes:
         yield Pass(

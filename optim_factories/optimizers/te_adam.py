@@ -1,12 +1,12 @@
-from collections.abc import Mapping
 from dataclasses import field, replace
 
 from optim_factories.core.checks import DtypeName, NonNegative
+from optim_factories.core.declarations import MASTER, Shape, Slot
 from optim_factories.core.registry import define
 from optim_factories.core.update import LibraryKernel
 from optim_factories.optimizers.adam import AdamFamily
 
-_DTYPE_OPTIONS = {"master_param": "master_weight_dtype", "exp_avg": "exp_avg_dtype", "exp_avg_sq": "exp_avg_sq_dtype"}
+_DTYPE_OPTIONS = {MASTER: "master_weight_dtype", "exp_avg": "exp_avg_dtype", "exp_avg_sq": "exp_avg_sq_dtype"}
 
 
 @define
@@ -30,13 +30,14 @@ class TeAdam(AdamFamily):
     backend: str = field(default="te", kw_only=True)
 
     backends = ("te",)
-    executors = ()
+    runners = ()
     mirrors = ("transformer_engine", "FusedAdam")
 
-    def narrow_state(self) -> Mapping[str, str]:
-        dtypes = {key: getattr(self, option) for key, option in _DTYPE_OPTIONS.items()}
-        dtypes |= {"master_param": "int16"} if self.store_param_remainders else {}
-        return {key: dtype for key, dtype in dtypes.items() if dtype != "float32"}
+    def state_slots(self, shape: Shape) -> tuple[Slot, ...]:
+        dtypes = {name: getattr(self, option) for name, option in _DTYPE_OPTIONS.items()}
+        if self.store_param_remainders:
+            dtypes[MASTER] = "int16"
+        return tuple(Slot(name, dtype=None if dtype == "float32" else dtype) for name, dtype in dtypes.items())
 
     def library_kernel(self) -> LibraryKernel | None:
         kernel = super().library_kernel()

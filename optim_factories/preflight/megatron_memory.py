@@ -115,7 +115,7 @@ def _buffers(
         if weight.expert and weight.expert >= model.config.num_moe_experts // sizes.expert:
             continue
         ranks = (sizes.expert_tensor if is_expert else sizes.tensor) if weight.split else 1
-        widths = megatron_bytes(settings, precision, weight.shape, role.is_matrix)
+        widths = megatron_bytes(settings, precision, weight.shape, role.route)
         held = _Held(math.prod(weight.shape) // ranks, *widths, tied and "word_embeddings" in weight.name)
         buffers[is_expert and sizes.expert > 1].append(held)
     return buffers

@@ -8,15 +8,10 @@ from optim_factories.core.calls import read_call
 from optim_factories.core.checks import check_length
 from optim_factories.core.curve import Curve, needs_length
 from optim_factories.core.errors import Report
-from optim_factories.core.megatron import (
-    NEEDS_MEGATRON,
-    SHARDED_BY_FSDP,
-    check_against_plugin,
-    check_runs_under_megatron,
-    warn_of_no_clipping,
-)
+from optim_factories.core.megatron import NEEDS_MEGATRON, SHARDED_BY_FSDP, check_against_plugin, warn_of_no_clipping
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
+from optim_factories.hosts.contract import check_runs_under_megatron
 from optim_factories.preflight.megatron_model import Skeleton, skeleton_of
 from optim_factories.preflight.recipe import Run, read_run
 from optim_factories.runtime.assemble import curve_of, with_built_conditions
@@ -68,8 +63,8 @@ def _checked_model(recipe: object, settings: Settings, run: Run, report: Report,
     if not run.megatron_strategy or report.problems:
         return None
     model = skeleton_of(recipe, with_built_conditions(settings), report, counts)
-    update = settings.optimizer.update
-    if isinstance(model, str) and (settings.groups.param_rules or (update and update.not_matrices()[1])):
+    has_patterns = settings.groups.param_rules or any(route.spared for route in settings.optimizer.routes)
+    if isinstance(model, str) and has_patterns:
         report.warn(f"Patterns are tested only on the worker: {model}.")
     return model
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from optim_factories.core.declarations import MASTER
 from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import logger
 from optim_factories.core.settings import mirror_of
 from optim_factories.core.update import Update
-from optim_factories.runtime.batch import MASTER, Group, State, working_device, working_dtype
-from optim_factories.runtime.executors.te_adam import has_master
+from optim_factories.runtime.batch import Group, State
 from optim_factories.runtime.sharding import Placement, local, whole
+from optim_factories.runtime.slots import STEP, slots_of, working_device, working_dtype
 from optim_factories.runtime.state import HostState, new_step
 
 FORMAT_VERSION = 1
@@ -35,7 +36,7 @@ def check_version(saved: Saved) -> None:
 
 
 def identity_of(update: Update) -> Group:
-    """What groups hold, to tell whose state a checkpoint is. `rule` is format 1's word for the family."""
+    """Returns the keys by which a group tells whose state it is. `rule` is format 1's word for the family."""
     return {"optimizer": update.name, "rule": update.family, "decay": update.decay}
 
 
@@ -49,7 +50,7 @@ def check_same_optimizer(theirs: Group, ours: Group) -> None:
 
 
 def _identify_foreign(saved: Saved) -> Group:
-    """torch's Adam and SGD and Transformer Engine's FusedAdam, by the keys they write."""
+    """Recognises torch's Adam and SGD and Transformer Engine's FusedAdam by the keys that they write."""
     group, mirror = saved["param_groups"][0], None
     if "betas" in group and {key for state in saved["state"].values() for key in state} <= _ADAM_STATE:
         if "amsgrad" in group and "bias_correction" not in group:
@@ -58,13 +59,15 @@ def _identify_foreign(saved: Saved) -> Group:
             mirror = mirror_of("transformer_engine", "FusedAdam")
     elif "dampening" in group:
         mirror = mirror_of("torch", "SGD")
-    return (
-        identity_of(mirror()) if mirror else {"optimizer": "another optimizer", "rule": "unknown", "decay": "unknown"}
-    )
+    if mirror is None:
+        return {"optimizer": "another optimizer", "rule": "unknown", "decay": "unknown"}
+    return identity_of(mirror())
 
 
 @dataclass(frozen=True)
 class Pairing:
+    """Which saved groups and states today's continue."""
+
     groups: list[int | None]
     """For each group, the saved one that it continues."""
     states: dict[Tensor, State]
@@ -72,14 +75,11 @@ class Pairing:
     def state_of(self, param: Tensor) -> State:
         # torch.distributed.checkpoint's flat form gives {} for what it lacks.
         found = self.states.get(param, {})
-        return {
-            key: value
-            for key, value in found.items()
-            if value is not None and not (isinstance(value, dict) and not value)
-        }
+        return {key: v for key, v in found.items() if v is not None and not (isinstance(v, dict) and not v)}
 
 
 def pair(saved: Saved, groups: list[Group], regrouped: frozenset[str]) -> Pairing:
+    """Matches a state dict with today's groups, or refuses it."""
     if not saved.get("param_groups") or "state" not in saved:
         raise refusal("checkpoint", sorted(saved), "this is not the state of a PyTorch-path optimizer")
     saved_groups = saved["param_groups"]
@@ -116,7 +116,7 @@ def _members(groups: list[Group]) -> Members:
 
 
 def _same_name(name: str | None, other: str | None) -> bool:
-    """A wrapper around the model only adds a prefix."""
+    """Tells whether the names can be the same parameter's. A wrapper around the model adds a prefix."""
     return not (name and other) or f".{name}".endswith(f".{other}") or f".{other}".endswith(f".{name}")
 
 
@@ -162,38 +162,33 @@ def _with_corrected_groups(ours: Members, theirs: Members, regrouped: frozenset[
 
 
 def import_state(update: Update, param: Tensor, placement: Placement, saved: State) -> State:
-    """Copies of the saved tensors, in the working dtype and cut as the parameter is."""
+    """Returns copies of the saved tensors, in the working dtype and cut as the parameter is."""
     dtype, device = working_dtype(update, param), working_device(update, param)
-    statistics, state = update.statistics_for(placement.shape), HostState() if update.on_host else {}
-    shapes = dict.fromkeys((*update.state_for(placement.shape), MASTER), tuple(param.shape)) | dict(statistics)
-    if (
-        shapes.keys() - {MASTER}
-        and saved.keys() - {MASTER, "step"}
-        and shapes.keys().isdisjoint(saved.keys() - {MASTER})
-    ):
-        # It has moved between a matrix update and the one for the rest, and their moments do not convert.
+    slots, state = {slot.name: slot for slot in slots_of(update, param, placement.shape)}, {}
+    moments, saved_moments = slots.keys() - {MASTER}, saved.keys() - {MASTER, STEP}
+    if moments and saved_moments and moments.isdisjoint(saved_moments):  # it has moved to another route
         logger.warning(
-            "A parameter of shape %s is now updated in another way; its moments start again.", list(param.shape)
+            "A parameter of shape %s is now updated in another way; its moments start again.", [*param.shape]
         )
         saved = {key: value for key, value in saved.items() if key == MASTER}
     for key, value in saved.items():
-        if key in shapes and tuple(value.shape) != tuple(shapes[key]):
+        slot = slots.get(key)
+        if slot and value.shape != (param.shape if slot.shape is None else tuple(slot.shape)):
             remedy = f"the checkpoint's state for it has shape {list(value.shape)}; {START_AFRESH}"
             raise refusal("parameter shape", list(param.shape), remedy)
-        if key == MASTER and not has_master(update, param):
+        if key == MASTER and not slot:
             continue
-        if key == "step":
+        if key == STEP:
             state[key] = new_step(value)
         elif not isinstance(value, Tensor):
             state[key] = value
-        elif key in statistics or value.shape != param.shape:
+        elif (slot and slot.shape is not None) or value.shape != param.shape:
             state[key] = whole(value).to(device, dtype, copy=True)
-        elif value.is_floating_point() or value.is_complex() or key in update.narrow_state():
-            state[key] = own = torch.empty_like(
-                param, dtype=value.dtype if value.dtype == torch.int16 else dtype, device=device
-            )
-            local(own).copy_(_own_part(value, param, placement))
-    return state
+        elif value.is_floating_point() or value.is_complex() or (slot and slot.dtype):
+            own_dtype = value.dtype if value.dtype == torch.int16 else dtype
+            state[key] = torch.empty_like(param, dtype=own_dtype, device=device)
+            local(state[key]).copy_(_own_part(value, param, placement))
+    return HostState(state) if update.on_host else state
 
 
 def _own_part(value: Tensor, param: Tensor, placement: Placement) -> Tensor:

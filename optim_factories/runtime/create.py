@@ -1,4 +1,4 @@
-"""From checked settings to an optimizer."""
+"""Creates the optimizer of an update, and logs which kernel it runs on."""
 
 import traceback
 from collections.abc import Iterable
@@ -11,17 +11,18 @@ from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import logger
 from optim_factories.core.settings import OptimizerSettings
 from optim_factories.core.update import Update
-from optim_factories.runtime.batch import Group, working_dtype
+from optim_factories.runtime.batch import Group
 from optim_factories.runtime.checkpoint import FORMAT_VERSION, identity_of
-from optim_factories.runtime.executors.vendors import library_class
 from optim_factories.runtime.optimizer import ManagedOptimizer, optimizer_class
+from optim_factories.runtime.runners.vendors import library_class
 from optim_factories.runtime.sharding import Sharding
+from optim_factories.runtime.slots import narrow_dtypes, working_dtype
 
 
 def require_backend(settings: OptimizerSettings) -> None:
     """Fails before the model is built if a GPU library is missing."""
     update = settings.update
-    if update and settings.foreign is None and update.backend in ("te", "apex") and not update.option("fallback"):
+    if update and settings.foreign is None and update.backend in ("te", "apex") and not update.fallback:
         library_class(update)
 
 
@@ -33,7 +34,7 @@ def class_for(update: Update) -> type[ManagedOptimizer]:
     kernel = update.library_kernel() if update.backend == "torch" else None
     if kernel is None:
         return optimizer_class(type(update))
-    name = kernel.class_name + "W" * bool(kernel.group.get("decoupled_weight_decay"))
+    name = "AdamW" if kernel.group.get("decoupled_weight_decay") else kernel.class_name
     return optimizer_class(type(update), (getattr(torch.optim, name),))
 
 
@@ -44,9 +45,9 @@ def create_optimizer(
     try:
         optimizer = _create(params, update, clip_grad, sharding)
     except OptimConfigError as error:
-        if not update.option("fallback") or error.field != "optimizer_fn.backend":
+        if not update.fallback or error.field != "optimizer_fn.backend":
             raise
-        if narrow := dict(update.narrow_state()):
+        if narrow := narrow_dtypes(update):
             remedy = "only Transformer Engine keeps state in these dtypes, so there is no fallback"
             raise refusal("optimizer_fn.fallback", True, f"{remedy}: {narrow}") from error
         optimizer = _create(params, replace(update, backend="torch"), clip_grad, sharding)
@@ -75,7 +76,7 @@ def _create(params: Iterable, update: Update, clip_grad: float | None, sharding:
 
 
 def _is_built_by_zero() -> bool:
-    """It hands each rank some of the parameters, and gives no other sign of that."""
+    """Tells whether ZeroRedundancyOptimizer is the caller. It hands each rank some parameters, with no other sign."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.endswith("zero_redundancy_optimizer") for name in callers)
 

@@ -11,15 +11,19 @@ from optim_factories.core.external import External
 from optim_factories.core.log import logger, warn_once
 from optim_factories.groups.roles import is_flattened
 from optim_factories.runtime import checkpoint
-from optim_factories.runtime.batch import LOW_PRECISION, Group, indices_by, pick
+from optim_factories.runtime.batch import Group, indices_by, pick
+from optim_factories.runtime.checkpoint import FORMAT_VERSION
 from optim_factories.runtime.group_settings import ConfiguredOptimizer
 from optim_factories.runtime.norms import clipping_factor, global_norm, scale_in_place, square_sums
 from optim_factories.runtime.sharding import Sharding, locals_of, placed_like
+from optim_factories.runtime.slots import LOW_PRECISION
 
 _OURS = ("optimizer", "rule", "decay", "format_version", "peak_lr", "label", "lr_mult", "param_names")
 
 
 class _Driven(ConfiguredOptimizer):
+    """The first base of a subclass of the library's class."""
+
     _clip_grad: float | None = None
     _identity: Group
 
@@ -32,15 +36,15 @@ class _Driven(ConfiguredOptimizer):
         name, params = self._identity["optimizer"], group["params"]
         if any(map(is_flattened, params)) and self._clip_grad:
             raise refusal("optim", name, "FSDP1 flattens parameters, so clip_grad would be wrong; use FSDP2")
-        if any(map(is_flattened, params)) or any(Sharding().kinds(params)):
-            warn_once(
-                f"The parameters are sharded. Whether {name} takes its norms over whole tensors is not known here."
-            )
+        if any(Sharding().kinds(params)):
+            warn_once(f"The parameters are sharded. Whether {name} takes its norms over whole tensors is not known.")
         if any(param.dtype in LOW_PRECISION for param in params):
             warn_once(f"{name} gets no master weights here, so small updates to bf16 or fp16 weights may round away.")
 
     def step(self, closure: Callable[[], float] | None = None, **options: object) -> Any:
-        step: Callable = super().step
+        step: Any = super().step
+        if getattr(step, "hooked", False):  # torch has wrapped the library's method, and this one runs the hooks too
+            step = functools.partial(step.__wrapped__, self)
         if closure is None:
             self._clip()
             return step(**options)
@@ -105,12 +109,7 @@ def create_external(groups: Iterable, external: External, clip_grad: float | Non
             raise refusal("weight_decay", decay, f"{cls.__name__} has no weight decay; use 0 for every group")
     name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
     optimizer._clip_grad = clip_grad
-    optimizer._identity = {
-        "optimizer": name,
-        "rule": name,
-        "decay": "unknown",
-        "format_version": checkpoint.FORMAT_VERSION,
-    }
+    optimizer._identity = {"optimizer": name, "rule": name, "decay": "unknown", "format_version": FORMAT_VERSION}
     try:
         cls.__init__(optimizer, groups, **arguments)  # type: ignore[misc]
     except (TypeError, ValueError) as error:

@@ -1,9 +1,7 @@
 """The torch.optim.Optimizer that runs any update."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -11,25 +9,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optim_factories.core.calls import cached
+from optim_factories.core.declarations import Route, Slot
 from optim_factories.core.errors import refusal
-from optim_factories.core.update import Update
-from optim_factories.groups.roles import is_flattened
+from optim_factories.core.update import Update, route_for, routes_of
 from optim_factories.runtime import checkpoint
-from optim_factories.runtime.batch import Batch, Group, State, indices_by, pick, split_by
-from optim_factories.runtime.executors.base import Executor
-from optim_factories.runtime.executors.choice import Executors
-from optim_factories.runtime.executors.torch_kernels import TorchKernels
+from optim_factories.runtime.batch import Group, State, indices_by, pick
 from optim_factories.runtime.group_settings import ConfiguredOptimizer, as_list
+from optim_factories.runtime.masters import MasterEdits
 from optim_factories.runtime.norms import clipping_factor, global_norm
-from optim_factories.runtime.sharding import Sharding, locals_of, placed_like, sum_over_ranks
-from optim_factories.runtime.state import HostState, MasterEdits, count_step
-
-Work = list[tuple[Executor, Batch]]
-_DTYPE, _DEVICE, _IS_SPARSE = map(attrgetter, ("dtype", "device", "is_sparse"))
+from optim_factories.runtime.plan import Planner, Work
+from optim_factories.runtime.runners.base import Runner
+from optim_factories.runtime.runners.choice import Runners
+from optim_factories.runtime.sharding import Sharding, sum_over_ranks
+from optim_factories.runtime.slots import slots_of
+from optim_factories.runtime.state import HostState, count_step
 
 
 class ManagedOptimizer(ConfiguredOptimizer):
-    """Each step reads the groups, the state and the parameters afresh, so whoever changes them is heard.
+    """Runs an update on parameter groups. Whoever changes a group, a tensor or the state between steps is heard.
 
     It never claims `_step_supports_amp_scaling`: the scaler unscales first, so hooks and clipping see true gradients.
     """
@@ -46,7 +43,8 @@ class ManagedOptimizer(ConfiguredOptimizer):
 
     def _start(self, sharding: Sharding | None = None) -> None:
         self.sharding, self._master_edits = sharding or Sharding(), MasterEdits()
-        self._executors = Executors(self._count_parameters)
+        self._runners = Runners(self._count_parameters)
+        self._planner = Planner(self.update_class, self.sharding, self._runners)
 
     def __reduce_ex__(self, protocol: object) -> tuple:
         return _new, (self.update_class, type(self).__bases__[1:]), self.__getstate__()
@@ -59,54 +57,51 @@ class ManagedOptimizer(ConfiguredOptimizer):
         return sum(param.numel() for group in self.param_groups for param in group["params"])
 
     def add_param_group(self, param_group: Group) -> None:
-        key, params = self.update_class.matrix_key, as_list(param_group["params"])
-        if not key or key in param_group or not self.splits_groups:
-            param_group["params"] = params
+        """Adds a group. One that does not say which route it takes becomes a group for each route."""
+        params = param_group["params"] = as_list(param_group["params"])
+        routes = self._routes_of(self.defaults | param_group)
+        if param_group.keys() >= routes[0].marks.keys() or not self.splits_groups:
             return super().add_param_group(param_group)
-        is_matrix = [(each[1] if isinstance(each, tuple) else each).ndim == 2 for each in params]
-        for flag, chosen in sorted(indices_by(is_matrix).items(), reverse=True):
-            names = {name: pick(param_group[name], chosen) for name in {"param_names"} & param_group.keys()}
-            super().add_param_group(param_group | names | {"params": pick(params, chosen), key: flag})
+        shapes = [(each[1] if isinstance(each, tuple) else each).shape for each in params]
+        for index, chosen in sorted(indices_by(route_for(routes, {}, shape) for shape in shapes).items(), reverse=True):
+            lists = {name: pick(param_group[name], chosen) for name in ("params", "param_names") if name in param_group}
+            super().add_param_group(param_group | lists | dict(routes[index].marks))
 
     def _admit(self, group: Group) -> None:
-        chosen = list(self._executors_of(group))
-        for executor, update, param in chosen:
-            executor.check(update, param, self.sharding.placement(param))
-            if is_flattened(param) and (not update.elementwise or self.defaults["clip_grad"]):
-                remedy = "FSDP1 flattens parameters, so norms and clip_grad would be wrong; use FSDP2"
-                raise refusal("optim", update.name, remedy)
-        if not self.update_class.matrix_key and {executor.description for executor, _, _ in chosen} == {_FUSED}:
+        chosen = list(self._runners_of(group))
+        for runner, route, param in chosen:
+            placement = self.sharding.placement(param)
+            runner.check(route.update, param, placement)
+            if placement.obstacle and self.defaults["clip_grad"]:
+                raise refusal("optim", route.update.name, placement.obstacle)
+        if {(runner.description, bool(route.marks)) for runner, route, _ in chosen} == {
+            ("torch's fused kernel", False)
+        }:
             group["fused"] = True  # as in torch's groups
         if group.get("capturable") and chosen and not isinstance(group["lr"], Tensor):
             # A captured step reads a tensor anew at each replay, and would keep a number for good.
             group["lr"] = torch.tensor(group["lr"], dtype=torch.float32, device=chosen[0][2].device)
 
-    def _executors_of(self, group: Group) -> Iterator[tuple[Executor, Update, Tensor]]:
-        """For one parameter of each kind."""
-        params = group["params"]
-        odd = [(is_flattened(param), param.is_contiguous() or param.ndim == 4) for param in params]
-        for update, indices in self._alike(group, params, odd):
-            yield self._executors.choose(update, params[indices[0]]), update, params[indices[0]]
+    def _routes_of(self, group: Group) -> list[Route]:
+        return routes_of(self.update_class.from_group(group))
+
+    def _runners_of(self, group: Group) -> Iterator[tuple[Runner, Route, Tensor]]:
+        """Yields the runner and the route chosen for each kind of parameter in the group, with one such parameter."""
+        params, routes = group["params"], self._routes_of(group)
+        are_dense = [param.is_contiguous() or param.ndim == 4 for param in params]
+        for index, (first, *_) in self._planner.alike(group, params, are_dense):
+            yield self._runners.choose(routes[index].update, params[first]), routes[index], params[first]
 
     def update_of(self, group: Group, param: Tensor) -> Update:
-        update, key = self.update_class.from_group(group), self.update_class.matrix_key
-        is_matrix = key is None or group.get(key, len(self.sharding.placement(param).shape) == 2)
-        return update if is_matrix else update.for_the_rest()
+        routes = self._routes_of(group)
+        return routes[route_for(routes, group, self.sharding.placement(param).shape)].update
 
-    def _alike(self, group: Group, params: list[Tensor], *more: Iterable) -> Iterator[tuple[Update, Sequence[int]]]:
-        parts = locals_of(params)
-        keys = [map(_DTYPE, parts), map(_DEVICE, parts), map(type, parts), self.sharding.kinds(params), *more]
-        if self.update_class.matrix_key and self.update_class.matrix_key not in group:
-            keys.append(param.ndim == 2 for param in params)
-        for indices in split_by(len(params), *keys):
-            yield self.update_of(group, params[indices[0]]), indices
+    def slots_of(self, group: Group, param: Tensor) -> tuple[Slot, ...]:
+        return slots_of(self.update_of(group, param), param, self.sharding.placement(param).shape)
 
     def describe_kernel(self) -> str:
-        key, kernels = self.update_class.matrix_key, set()
-        for group in self.param_groups:
-            for executor, update, _ in self._executors_of(group):
-                share = "" if not key else " for the hidden matrices" if update.matrix_key else " for the rest"
-                kernels.add(executor.description + share)
+        chosen = (each for group in self.param_groups for each in self._runners_of(group))
+        kernels = {runner.description + (f" for {route.takes}" if route.marks else "") for runner, route, _ in chosen}
         return " and ".join(sorted(kernels)) or "no parameters"
 
     @torch._disable_dynamo
@@ -119,7 +114,8 @@ class ManagedOptimizer(ConfiguredOptimizer):
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._check_capturable()
         is_first = not self.state
-        work = [each for index, group in enumerate(self.param_groups) for each in self._prepare(index, group)]
+        groups = enumerate(self.param_groups)
+        work = [each for index, group in groups for each in self._planner.work_for(index, group, self.state)]
         if work and not (is_first and self._only_makes_state(work)):
             scale = self._gradient_scale(work)
             for _, batch in work:
@@ -132,68 +128,49 @@ class ManagedOptimizer(ConfiguredOptimizer):
 
     def _check_capturable(self) -> None:
         for group in (group for group in self.param_groups if group["params"]):
-            reads_rate = all(executor.reads_tensor_rate for executor, _, _ in self._executors_of(group))
+            reads_rate = all(runner.reads_tensor_rate for runner, _, _ in self._runners_of(group))
             counts = group.get("capturable") or not self.update_class.counts_steps
             if not (reads_rate and counts and getattr(group["lr"], "is_cuda", False)) or "final_weight_decay" in group:
-                remedy = (
-                    "a CUDA graph would keep this step's rate, decay and count for good; leave the step out of it, or"
-                )
-                raise refusal("optim", self.update_class.name, f"{remedy} use adamw with capturable=True and one decay")
-
-    def _prepare(self, index: int, group: Group) -> Work:
-        params = group["params"]
-        grads: list[Any] = [param.grad for param in params]
-        if set(map(type, grads)) != {Tensor}:
-            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
-            grads = locals_of([placed_like(grad, param) for param in params if (grad := param.grad) is not None])
-        weights, work = locals_of(params), []
-        for update, indices in self._alike(group, params, map(_DTYPE, grads), map(_IS_SPARSE, grads)):
-            executor = self._executors.choose(update, params[indices[0]], grads[indices[0]].is_sparse)
-            if isinstance(update.lr, Tensor) and not (update.lr.is_cuda and executor.reads_tensor_rate):
-                update = replace(update, lr=float(update.lr))
-            own = pick(params, indices)
-            states = list(map(self.state.__getitem__, own))
-            batch = Batch(
-                update, self.sharding, (index, indices[0]), own, states, pick(weights, indices), pick(grads, indices)
-            )
-            for alike in split_by(len(own), self.sharding.shapes(own) if executor.one_shape else ()):
-                work += [(executor, each) for each in executor.prepare(batch.pick(alike))]
-        return work
+                cause = "a CUDA graph would keep this step's rate, decay and count for good"
+                remedy = "leave the step out of it, or use adamw with capturable=True and one decay"
+                raise refusal("optim", self.update_class.name, f"{cause}; {remedy}")
 
     @torch.no_grad()
     def make_missing_state(self) -> None:
-        """For parameters that have had no gradient yet, where a checkpoint has to hold the same keys every time."""
+        """Gives state to parameters that have had no gradient yet, for checkpoints that need the same keys always."""
         for index, group in enumerate(self.param_groups):
             grads = {param: param.grad for param in group["params"] if not self.state.get(param)}
             for param in grads:
                 param.grad = torch.zeros_like(param)
             if grads:
-                self._prepare(index, group | {"params": list(grads)})
+                self._planner.work_for(index, group | {"params": list(grads)}, self.state)
             for param, grad in grads.items():
                 param.grad = grad
 
     def _only_makes_state(self, work: Work) -> bool:
-        """torch.distributed.checkpoint makes the state by a step with a rate and gradients of 0. torch's optimizers
-        count that step, and so do their equals here. In others it would pass for a first gradient."""
+        """Recognises the step with a rate and gradients of 0 by which torch.distributed.checkpoint makes the state.
+
+        torch's optimizers count that step, and so do their equals here. In others it would pass for a first gradient.
+        """
         equals_torchs = self.update_class.from_group(self.defaults | {"backend": "torch"}).library_kernel()
         return not equals_torchs and not any(group["lr"] for group in self.param_groups) and not self._grad_norm(work)
 
     def _grad_norm(self, work: Work) -> Tensor:
-        return global_norm([(executor.grad_squares(batch), batch.placement().cuts) for executor, batch in work])
+        return global_norm([(runner.grad_squares(batch), batch.placement().cuts) for runner, batch in work])
 
     def _gradient_scale(self, work: Work) -> Tensor | None:
         clip, own_clip = self.defaults["clip_grad"], work[0][1].update.own_clip
         return clipping_factor(self._grad_norm(work), clip, own_clip) if self.clips and (clip or own_clip) else None
 
     def export_state(self, group: Group, param: Tensor, state: State | None = None) -> State:
-        """As checkpoints hold it, whatever form the backend keeps it in."""
+        """Returns a parameter's state as checkpoints hold it, whatever form the backend keeps it in."""
         state = self.state.get(param, {}) if state is None else state
         update = self.update_of(group, param) if self.defaults["backend"] != "torch" else None
-        return self._executors.choose(update, param).export_state(update, param, state) if update else dict(state)
+        return self._runners.choose(update, param).export_state(update, param, state) if update else dict(state)
 
     def adopt_state(self, group: Group, param: Tensor, state: State) -> None:
         update = self.update_of(group, param)
-        self.state[param] = self._executors.choose(update, param).adopt_state(update, param, state)
+        self.state[param] = self._runners.choose(update, param).adopt_state(update, param, state)
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -225,14 +202,11 @@ class ManagedOptimizer(ConfiguredOptimizer):
             post_hook(self)
 
 
-_FUSED = TorchKernels("fused").description
-
-
 def _run_together(work: Work, scale: Tensor | None) -> None:
     """Advances all batches to their next sums, so that one collective serves them all."""
     running = [
-        (executor.step(batch, None if scale is None else scale.to(batch.device)), batch.placement().cuts)
-        for executor, batch in work
+        (runner.step(batch, None if scale is None else scale.to(batch.device)), batch.placement().cuts)
+        for runner, batch in work
     ]
     while running:
         waiting = [(steps, cuts, sums) for steps, cuts in running if (sums := next(steps, None)) is not None]
@@ -242,7 +216,7 @@ def _run_together(work: Work, scale: Tensor | None) -> None:
 
 @cached
 def optimizer_class(update_class: type[Update], torch_classes: tuple[type, ...] = ()) -> type[ManagedOptimizer]:
-    """Named after the update, as loggers show the name, and an instance of the torch class that it equals."""
+    """Returns a class with the update's name, which loggers show, and with the torch class that it equals as a base."""
     return type(update_class.__name__, (ManagedOptimizer, *torch_classes), {"update_class": update_class})
 
 

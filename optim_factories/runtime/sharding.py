@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from optim_factories.core.update import Shape
+from optim_factories.core.declarations import Shape
+from optim_factories.groups.layouts import Layout
+from optim_factories.groups.roles import is_flattened
 
-Fused = tuple[int, ...]
-"""For a matrix that holds several: their numbers of rows, in a pattern that repeats down to the last row."""
+_FLATTENED = "FSDP1 flattens parameters, so norms and clip_grad would be wrong; use FSDP2"
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,10 @@ class Cut:
         return sum(self.sizes[: self.group.rank()])
 
     def shape_of(self, whole: Shape, rank: int) -> Shape:
-        return (
-            (self.sizes[rank],) if self.dim is None else (*whole[: self.dim], self.sizes[rank], *whole[self.dim + 1 :])
-        )
+        """Returns the shape of that rank's part."""
+        if self.dim is None:
+            return (self.sizes[rank],)
+        return *whole[: self.dim], self.sizes[rank], *whole[self.dim + 1 :]
 
     def split(self, whole: Tensor) -> Sequence[Tensor]:
         return whole.flatten().split(self.sizes) if self.dim is None else whole.split(self.sizes, self.dim)
@@ -42,11 +44,14 @@ class Cut:
 
 @dataclass(frozen=True)
 class Placement:
+    """The shape of a whole tensor, and how it is divided among ranks."""
+
     shape: Shape
-    """Of the whole tensor."""
     cuts: tuple[Cut, ...] = ()
     """Each divides what the one before it left."""
-    fused: Fused | None = None
+    layout: Layout = Layout()
+    obstacle: str | None = None
+    """If the whole tensor cannot be reached, the cause and a remedy. Only elementwise updates are right then."""
 
     def part_of(self, whole: Tensor) -> Tensor:
         for cut in self.cuts:
@@ -54,7 +59,7 @@ class Placement:
         return whole
 
     def window(self) -> tuple[list[range], int]:
-        """The smallest box that holds this rank's part, and where in the flattened box the part starts."""
+        """Returns the smallest box that holds this rank's part, and where in the flattened box the part starts."""
         box, offset = [range(size) for size in self.shape], 0
         for cut in self.cuts:
             start, size = cut.start, cut.sizes[cut.group.rank()]
@@ -67,14 +72,14 @@ class Placement:
 
 
 class Sharding:
-    """Parameters that are whole, or DTensors. A host that shards in another way overrides all three methods."""
+    """Knows the placements of plain parameters and DTensors. A host that shards otherwise overrides each method."""
 
     def __init__(self) -> None:
         self._placements: dict[Hashable, Placement] = {}
 
     def placement(self, param: Tensor) -> Placement:
         if not isinstance(param, DTensor):
-            return Placement(tuple(param.shape))
+            return Placement(tuple(param.shape), obstacle=_FLATTENED if is_flattened(param) else None)
         key = (param.device_mesh, param.placements, param.shape)
         if key not in self._placements:
             self._placements[key] = _placement_of_dtensor(param)
@@ -84,8 +89,8 @@ class Sharding:
         return [param.shape for param in params]
 
     def kinds(self, params: list[Tensor]) -> list[Hashable]:
-        """Equal for parameters that are cut over the same process groups."""
-        return [(p.device_mesh, p.placements) if type(p) is DTensor else None for p in params]
+        """Returns values that are equal for parameters that are cut over the same process groups."""
+        return [(p.device_mesh, p.placements) if type(p) is DTensor else is_flattened(p) for p in params]
 
 
 def _placement_of_dtensor(param: DTensor) -> Placement:
@@ -116,7 +121,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def wrap_like(part: Tensor, param: Tensor) -> Tensor:
-    """`DTensor.from_local` would move an offloaded part to the mesh's device, and so copy it."""
+    """Makes a DTensor of a part where it lies. `DTensor.from_local` would move an offloaded one to the GPU."""
     if not isinstance(param, DTensor):
         return part
     wrapped = torch.empty_like(param, dtype=part.dtype, device=part.device)
@@ -125,14 +130,14 @@ def wrap_like(part: Tensor, param: Tensor) -> Tensor:
 
 
 def placed_like(grad: Tensor, param: Tensor) -> Tensor:
-    """Tensor parallelism can leave a gradient as partial sums."""
+    """Returns the gradient cut as its parameter is. Tensor parallelism can leave it as partial sums."""
     if isinstance(grad, DTensor) and isinstance(param, DTensor) and grad.placements != param.placements:
         return grad.redistribute(placements=param.placements)
     return grad
 
 
 def sum_over_ranks(partial_sums: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> None:
-    """In place, with one collective per process group."""
+    """Sums each tensor in place over the ranks that share it, with one collective per process group."""
     by_group: dict[tuple[dist.ProcessGroup, torch.device], list[Tensor]] = defaultdict(list)
     for partial, cuts in partial_sums:
         for cut in cuts:
@@ -183,7 +188,7 @@ def _shape_before(placement: Placement, level: int) -> Shape:
 def exchange(
     sent: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Shape]], cut: Cut, dtype: torch.dtype
 ) -> list[list[Tensor]]:
-    """Both lists, and the result, are by rank."""
+    """Sends each rank a list of tensors, and returns the list that each rank sent here."""
     nothing = torch.empty(0, dtype=dtype, device=cut.device)
     outgoing = torch.cat([nothing, *(part.flatten().to(cut.device) for each in sent for part in each)])
     sizes = [[math.prod(shape) for shape in each] for each in expected]

@@ -1,99 +1,69 @@
-"""Makes `optimizer.state` fit the parameters before each step. Nothing is cached: anyone may have changed either."""
+"""Makes `optimizer.state` fit the parameters, and counts their steps."""
 
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from optim_factories.core.declarations import MASTER, Slot
 from optim_factories.core.errors import refusal
-from optim_factories.core.update import Shape
-from optim_factories.runtime.batch import MASTER, Batch, State, keeps_master, split_by
-from optim_factories.runtime.sharding import local, locals_of
+from optim_factories.runtime.batch import Batch, split_by
+from optim_factories.runtime.sharding import local
+from optim_factories.runtime.slots import STEP, working_dtype
 
-_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
+_SHAPE = attrgetter("shape")
 
 
 class HostState(dict[str, object]):
-    """Lightning moves optimizer state to the model's device on resume; this sends each tensor straight back."""
+    """A parameter's state that stays on the host. On resume, Lightning would move it to the model's device."""
 
     def __setitem__(self, key: str, value: object) -> None:
         super().__setitem__(key, value.cpu() if isinstance(value, Tensor) else value)
 
 
-def fit_state(batch: Batch) -> None:
-    """Makes what is missing, moves and casts what was left behind, and refuses what has another size."""
-    update, dtype, device, shape = batch.update, batch.dtype, batch.device, batch.placement().shape
-    shapes = list(map(_SHAPE, batch.weights))
-    check_shapes(batch, "gradient", batch.grads, shapes)
-
-    def zeros(param: Tensor) -> Tensor:
-        return torch.zeros_like(param, dtype=dtype, device=device)
-
-    batch.buffers = {key: _column(batch, key, shapes, zeros) for key in update.state_for(shape)}
-    for key, size in update.statistics_for(shape).items():
-        small = [torch.Size(size)] * len(shapes)
-        _column(batch, key, small, lambda _: torch.zeros(size, dtype=dtype, device=device))  # noqa: B023
-    if keeps_master(update, batch.params[0]):
-        batch.masters = _column(batch, MASTER, shapes, lambda param: param.detach().to(device, dtype, copy=True))
-    else:
-        drop_masters(batch.states)
+def fit_slot(batch: Batch, slot: Slot) -> list[Tensor]:
+    """Returns the slot's tensors. It makes those that are missing, and moves and casts those that were left behind."""
+    dtype, device = working_dtype(batch.update, batch.params[0]), batch.device
+    for param, state in zip(batch.params, batch.states, strict=True):
+        value: Any = state.get(slot.name)
+        if value is not None:
+            if value.is_sparse or (local(value).dtype, local(value).device) != (dtype, device):
+                state[slot.name] = (value.to_dense() if value.is_sparse else value).to(device, dtype)
+        elif slot.name == MASTER:
+            state[slot.name] = param.detach().to(device, dtype, copy=True)
+        elif slot.shape is None:
+            state[slot.name] = torch.zeros_like(param, dtype=dtype, device=device)
+        else:
+            state[slot.name] = torch.zeros(slot.shape, dtype=dtype, device=device)
+    return [local(state[slot.name]) for state in batch.states]
 
 
-def drop_masters(states: list[State]) -> None:
-    """After a cast to fp32 they would go stale."""
-    for state in states:
-        state.pop(MASTER, None)
+def check_shapes(batch: Batch, slot: Slot, tensors: list[Tensor]) -> None:
+    """Refuses tensors of another size than the slot's, since kernels walk raw memory and would run past the end."""
+    wanted = list(map(_SHAPE, batch.weights)) if slot.shape is None else [tuple(slot.shape)] * len(tensors)
+    for weight, shape, found in zip(batch.weights, wanted, map(_SHAPE, tensors), strict=True):
+        if found != shape:
+            remedy = f"its {slot.name} has shape {list(found)}; after resizing a parameter, build a new optimizer"
+            raise refusal("parameter shape", list(weight.shape), remedy)
 
 
-def _all_are(tensors: list[Tensor], dtype: torch.dtype, device: torch.device) -> bool:
-    return list(map(_DTYPE, tensors)).count(dtype) == list(map(_DEVICE, tensors)).count(device) == len(tensors)
+def fit_steps(batch: Batch, device: torch.device) -> list[Tensor]:
+    """Returns the counts of steps, as tensors on this device."""
+    for state in batch.states:
+        count = state.get(STEP, 0)
+        if type(count) is not Tensor or (count.dtype, count.device) != (torch.float32, device):
+            state[STEP] = new_step(count, device)
+    return [state[STEP] for state in batch.states]
 
 
-def _column(batch: Batch, key: str, shapes: list[torch.Size], new: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    found: list[Any] = [state.get(key) for state in batch.states]
-    dtype, device = batch.dtype, batch.device
-    if type(None) not in set(map(type, found)):
-        column = locals_of(found)
-        if _all_are(column, dtype, device) and list(map(_SHAPE, column)) == shapes:
-            return column
-    for param, state, value in zip(batch.params, batch.states, found, strict=True):
-        state[key] = new(param) if value is None else (value.to_dense() if value.is_sparse else value).to(device, dtype)
-    column = [local(state[key]) for state in batch.states]
-    check_shapes(batch, key, column, shapes)
-    return column
-
-
-def check_shapes(batch: Batch, what: str, tensors: list[Tensor], shapes: list[torch.Size]) -> None:
-    """Kernels walk raw memory, and would run past the end of the smaller tensor."""
-    if (found := list(map(_SHAPE, tensors))) != shapes:
-        index = next(index for index, shape in enumerate(shapes) if found[index] != shape)
-        remedy = f"its {what} has shape {list(found[index])}; after resizing a parameter, build a new optimizer"
-        raise refusal("parameter shape", list(batch.weights[index].shape), remedy)
-
-
-def by_step_number(batch: Batch, on_device: bool) -> list[Batch]:
-    """Call it before `fit_state`. Counts that live on the device are not read, since that would stall it."""
-    if not batch.update.counts_steps:
-        shape: Shape = batch.placement().shape
-        keys = {*batch.update.state_for(shape), *batch.update.statistics_for(shape)}
-        done = [float(not keys.isdisjoint(state)) for state in batch.states]
-    else:
-        device = batch.device if on_device else torch.device("cpu")
-        batch.steps = [state.get("step") for state in batch.states]  # type: ignore[misc]
-        if set(map(type, batch.steps)) != {Tensor} or not _all_are(batch.steps, torch.float32, device):
-            for state in batch.states:
-                state["step"] = new_step(state.get("step", 0), device)
-            batch.steps = [state["step"] for state in batch.states]
-        if on_device:
-            return [batch]
-        done = torch.stack(batch.steps).tolist()
-    batches = []
+def by_step_number(batch: Batch) -> list[Batch]:
+    """Reads the counts, and splits the batch into parts that each have one `number`."""
+    done, parts = torch.stack(batch.steps).tolist(), []
     for indices in split_by(len(done), done):
-        batches.append(batch.pick(indices))
-        batches[-1].number = int(done[indices[0]]) + 1
-    return batches
+        parts.append(batch.pick(indices))
+        parts[-1].number = int(done[indices[0]]) + 1
+    return parts
 
 
 def new_step(count: float | Tensor, device: torch.device | str = "cpu") -> Tensor:
@@ -106,31 +76,3 @@ def count_step(batch: Batch) -> None:
         torch._foreach_add_(batch.steps, new_step(1), alpha=1.0)
     elif batch.steps:
         torch._foreach_add_(batch.steps, 1)
-
-
-class MasterEdits:
-    """Notices a write to a master weight, which then wins over the weight unless that was written too."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[int, int, int]] = {}
-
-    @staticmethod
-    def _marks(batch: Batch) -> list[tuple[int, int, int]]:
-        def versions(tensors: list[Tensor], parts: list[Tensor]) -> list[int]:
-            if parts[0] is tensors[0]:
-                return [tensor._version for tensor in tensors]
-            return [tensor._version + part._version for tensor, part in zip(tensors, parts, strict=True)]
-
-        masters = [state[MASTER] for state in batch.states]
-        columns = map(id, masters), versions(masters, batch.masters), versions(batch.params, batch.weights)
-        return list(zip(*columns, strict=True))
-
-    def note(self, batch: Batch) -> None:
-        if batch.masters:
-            self._seen.update(zip(map(id, batch.params), self._marks(batch), strict=True))
-
-    def apply(self, batch: Batch) -> None:
-        if batch.masters and (seen := list(map(self._seen.get, map(id, batch.params)))) != (now := self._marks(batch)):
-            for before, mark, weight, master in zip(seen, now, batch.weights, batch.masters, strict=True):
-                if before is not None and before != mark and before[2] == mark[2]:
-                    weight.copy_(master)

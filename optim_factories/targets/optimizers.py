@@ -7,7 +7,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any, Optional
 
-from optim_factories import optimizers  # noqa: F401  (registers them)
+from optim_factories import modifiers, optimizers  # noqa: F401  (registers them)
 from optim_factories.core.calls import Call
 from optim_factories.core.checks import Values
 from optim_factories.core.errors import Report
@@ -20,11 +20,11 @@ _PARAMS = Parameter("params", Parameter.POSITIONAL_OR_KEYWORD, annotation=Any)
 
 
 def options_of(cls: type[Update]) -> tuple[list[Parameter], list[Parameter]]:
-    """Positional and keyword-only, without the choices that this optimizer does not have."""
+    """Returns the positional and the keyword-only options, without the choices that this optimizer does not have."""
     leading, rest = parameters_of(cls, Update)
-    absent = {"foreach", "compile", "triton"}.difference(cls.executors) | (
-        {"backend"} if len(cls.backends) == 1 else set()
-    )
+    absent = set(Update.runners).difference(cls.runners)
+    if len(cls.backends) == 1:
+        absent.add("backend")
     return leading, [each for each in rest if each.name not in absent]
 
 

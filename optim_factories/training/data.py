@@ -89,7 +89,8 @@ def _read_text(file: Path) -> str | None:
         raw = file.read_bytes()
     with contextlib.suppress(UnicodeDecodeError):
         text = decode(raw)
-        return None if "\0" in text else text
+        could_be_tokens = json.detect_encoding(raw).endswith(("-be", "-le"))  # 16 or 32 bits each, with no mark
+        return None if "\0" in text or could_be_tokens else text
     if b"\0" in raw:
         return None
     # Western text has a few accented letters; in any other code page most letters would come out wrong.

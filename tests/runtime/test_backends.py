@@ -7,6 +7,7 @@ import torch
 from support.nets import assert_same, drive, driven, tensors, through_file, weights
 
 import optim_factories as of
+from optim_factories.runtime.runners import triton
 
 SHAPES = [(6, 5), (5,), (6, 5), (3, 9)]
 SHARED = [
@@ -124,7 +125,8 @@ def test_triton_on_a_cpu_needs_the_interpreter_and_without_triton_torch_runs(mon
         of.build(of.lion(triton=True), tensors(*SHAPES))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr("optim_factories.runtime.executors.choice._triton_works", {})
+    monkeypatch.setattr(triton, "works_on", triton.works_on.__wrapped__)
+    monkeypatch.setattr(triton, "_is_right", {})
     assert_same(driven(of.lion(triton=True), tensors(*SHAPES)), driven(of.lion(), tensors(*SHAPES)))
     (warning,) = logged("Triton is not usable")
     assert "ModuleNotFoundError" in warning and len(logged("on eager operations")) == 2

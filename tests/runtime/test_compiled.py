@@ -8,7 +8,7 @@ from support.programs import python
 from torch._dynamo.utils import counters
 
 import optim_factories as of
-from optim_factories.runtime.batch import is_rounding_of
+from optim_factories.runtime.masters import is_rounding_of
 
 SHAPES = [(300, 200), *[(40_000,)] * 9, *[(64, 64)] * 12, (5,)]
 RULES = [("fused_adam", {"eps_inside_sqrt": True}), ("lamb", {}), ("novograd", {}), ("lion", {}), ("adan", {})]
@@ -121,7 +121,7 @@ def test_a_nan_survives_the_compiler():
 def test_without_a_compiler_it_runs_eagerly_and_says_so(tmp_path):
     script = """
 import optim_factories as of
-from optim_factories.runtime.batch import is_rounding_of
+from optim_factories.runtime.masters import is_rounding_of
 from support.nets import assert_same, driven, tensors
 assert_same(*(driven(of.lamb(compile=flag), tensors((300, 200), (200, 300))) for flag in (True, False)))
 """

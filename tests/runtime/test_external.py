@@ -80,7 +80,7 @@ def test_under_fsdp2_it_clips_by_the_whole_norm_and_says_what_it_cannot_promise(
     def on_rank(rank):
         model = fully_shard(Net(), mesh=init_device_mesh("cpu", (2,)))
         train(model, *of.build(configured("torch.optim.RMSprop"), model), range(8), rank, 2)
-        return [param.detach().full_tensor() for param in model.parameters()], logged("is not known here")
+        return [param.detach().full_tensor() for param in model.parameters()], logged("whole tensors is not known")
 
     actual, warnings = on_ranks(on_rank)[0]
     torch.testing.assert_close(actual, weights(by_hand("torch.optim.RMSprop")), rtol=0, atol=1e-5)

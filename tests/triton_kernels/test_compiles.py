@@ -8,13 +8,12 @@ import torch
 from support.nets import driven, tensors
 
 import optim_factories as of
-from optim_factories.core.update import OPTIMIZERS, Pass, gradient_squares
-from optim_factories.runtime.executors import choice, stacked
-from optim_factories.runtime.executors import triton as executor
-from optim_factories.runtime.program import bind
+from optim_factories.core.update import OPTIMIZERS
+from optim_factories.runtime.runners import stacked
+from optim_factories.runtime.runners import triton as runner
 
 pytestmark = pytest.mark.triton
-NAMES = [name for name, cls in OPTIMIZERS.items() if "triton" in cls.executors and "optim_factories" in cls.__module__]
+NAMES = [name for name, cls in OPTIMIZERS.items() if "triton" in cls.runners and "optim_factories" in cls.__module__]
 
 
 def compiled(kernel, signature, constants, capability):
@@ -23,26 +22,25 @@ def compiled(kernel, signature, constants, capability):
 
     source = triton.compiler.ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
     target = GPUTarget("cuda", capability, 32)
-    return triton.compile(source, target=target, options={"num_warps": executor.WARPS}).asm
+    return triton.compile(source, target=target, options={"num_warps": runner.WARPS}).asm
 
 
-def sweep_code(bound, capability, param=torch.bfloat16, master=True, aligned=True, stage="ptx"):
-    from optim_factories.runtime.executors.triton_kernels import sweep
+def pass_code(bound, capability, param=torch.bfloat16, master=True, aligned=True, stage="ptx", last=torch.float32):
+    from optim_factories.runtime.runners.triton_kernels import run_pass
 
     scalars = ("fp32",) * (len(bound.scalars) + 1)
     signature = {"table": "*i64", "owners": "*i32", "scale": "*fp32", "factors": "*fp32", "scalars": scalars}
-    constants = executor.constants(bound.program, param, param, master, aligned)
-    return compiled(sweep, signature | {"sums": "*fp32"}, constants, capability)[stage]
+    constants = runner.constants(bound.program, (param, param, last), master, aligned)
+    return compiled(run_pass, signature | {"sums": "*fp32"}, constants, capability)[stage]
 
 
 def passes_of(name, monkeypatch):
-    """Those that the eager executor is asked for."""
+    """Those that the eager runner is asked for."""
     found, real = {}, stacked.Eager.run
 
-    def run(self, batch, request, scale):
-        bound = bind(request, len(batch.buffers))
+    def run(self, batch, bound, scale):
         found[bound.program] = bound
-        return real(self, batch, request, scale)
+        return real(self, batch, bound, scale)
 
     monkeypatch.setattr(stacked.Eager, "run", run)
     monkeypatch.setattr(OPTIMIZERS[name], "library_kernel", lambda self: None)
@@ -55,7 +53,7 @@ def passes_of(name, monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_column_that_is_read_gets_16_byte_loads(name, capability, monkeypatch):
     for bound in passes_of(name, monkeypatch):
-        code, reads = sweep_code(bound, capability), bound.program.reads
+        code, reads = pass_code(bound, capability), bound.program.reads
         # A thread has 8 elements: one load of bf16 weights or gradients, and two for a master or a state tensor.
         assert code.count("ld.global.v4") == sum({0: 3, 1: 1}.get(column, 2) for column in reads)
         assert code.count("st.global.v4") == sum({0: 3}.get(column, 2) for column in bound.program.writes)
@@ -64,14 +62,21 @@ def test_every_column_that_is_read_gets_16_byte_loads(name, capability, monkeypa
 @pytest.mark.parametrize("param", [torch.float32, torch.float16], ids=str)
 def test_other_dtypes_and_unaligned_tensors(param, monkeypatch):
     (bound,) = passes_of("adamw", monkeypatch)
-    assert "ld.global.v4" in sweep_code(bound, 90, param, master=False)
-    assert "ld.global.v4" not in sweep_code(bound, 90, param, master=False, aligned=False)
-    assert "ld.global.v4" in sweep_code(bind(Pass(gradient_squares), 0), 90, param, master=False)
+    assert "ld.global.v4" in pass_code(bound, 90, param, master=False)
+    assert "ld.global.v4" not in pass_code(bound, 90, param, master=False, aligned=False)
+    norm, _ = passes_of("novograd", monkeypatch)
+    assert "ld.global.v4" in pass_code(norm, 90, param, master=False)
+
+
+def test_muons_direction_is_stored_in_bf16_by_the_pass_of_its_momentum(monkeypatch):
+    (bound,) = (each for each in passes_of("muon", monkeypatch) if each.program.kernel.__name__ == "direction")
+    code = pass_code(bound, 90, last=torch.bfloat16)
+    assert (code.count("ld.global.v4"), code.count("st.global.v4")) == (1 + 2, 2 + 1)
 
 
 @pytest.mark.parametrize("capability", [80, 90, 100])
 def test_the_small_kernels_use_no_atomics(capability):
-    from optim_factories.runtime.executors.triton_kernels import move_numbers, sum_per_tensor
+    from optim_factories.runtime.runners.triton_kernels import move_numbers, sum_per_tensor
 
     signature, sizes = {"partial": "*fp32", "table": "*i64", "out": "*fp32"}, {"WIDTH": 6, "SUMS": 2, "BLOCK": 2048}
     codes = [compiled(sum_per_tensor, signature, sizes, capability)]
@@ -83,7 +88,7 @@ def test_the_small_kernels_use_no_atomics(capability):
 
 def test_offsets_are_64_bits_wide(monkeypatch):
     (bound,) = passes_of("lion", monkeypatch)
-    lines = sweep_code(bound, 90, stage="ttir").splitlines()
+    lines = pass_code(bound, 90, stage="ttir").splitlines()
     offsets = [line for line in lines if "tt.addptr" in line and "tensor<2048x" in line]
     assert offsets and all("tensor<2048xi64>" in line for line in offsets)
 
@@ -102,8 +107,9 @@ def test_the_real_launcher_compiles_nothing_new_for_a_rate_a_step_or_a_shape(mon
         assert "st.global" in kernel.asm["ptx"]
 
     monkeypatch.setattr(triton.JITFunction, "run", without_launching)
-    monkeypatch.setattr(executor, "is_interpreted", lambda: True)
-    monkeypatch.setattr(choice, "_triton_passes", lambda *_: True)
+    monkeypatch.setattr(runner, "is_interpreted", lambda: True)
+    monkeypatch.setattr(runner, "works_on", lambda _: True)
+    monkeypatch.setattr(runner.Triton, "is_right", lambda *_: True)
 
     def steps(lr, shapes, count):
         for factory in (of.lamb, of.novograd):

@@ -1,4 +1,4 @@
-"""The Triton executor against float64: on a GPU if there is one, and else through Triton's interpreter."""
+"""The Triton runner against float64: on a GPU if there is one, and else through Triton's interpreter."""
 
 import collections
 from unittest import mock
@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import references
 from support.counting import Operations
+from support.kernels import ELEMENTWISE, assert_as_direct_calls, draw_kernel
 from support.nets import assert_same, drive, driven, gradients_at, tensors, through_file, weights
 from support.ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
@@ -15,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import optim_factories as of
 from optim_factories.compat.torch import attach_grad
-from optim_factories.runtime.executors import choice, triton_source
+from optim_factories.runtime.runners import triton, triton_source
 
 pytestmark = pytest.mark.triton
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -143,21 +144,21 @@ def test_a_nan_shows():
 
 @pytest.mark.parametrize("name", ["adamw", "lamb", "novograd"])
 def test_launches_do_not_grow_with_the_number_of_tensors(name, monkeypatch):
-    from optim_factories.runtime.executors import triton_kernels
+    from optim_factories.runtime.runners import triton_kernels
 
     def cost(count):
         model = tensors(*[(3, 2)] * count, dtype=torch.bfloat16, device=DEVICE)
         optimizer, _ = on_triton(configured(name), model)
         drive(model, optimizer, steps=range(2))
         with monkeypatch.context() as patch, Operations() as seen:
-            for kernel in ("sweep", "sum_per_tensor", "move_numbers"):
+            for kernel in ("run_pass", "sum_per_tensor", "move_numbers"):
                 launch = mock.Mock(side_effect=lambda *_, name=kernel, **__: seen.counts.update([name]))
                 patch.setattr(triton_kernels, kernel, collections.defaultdict(lambda launch=launch: launch))
             optimizer.step()
         return seen.counts
 
     few = cost(2)
-    assert few == cost(12) and few["sweep"] == (2 if name == "adamw" else 3)
+    assert few == cost(12) and few["run_pass"] == (2 if name == "adamw" else 3)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the ranks are forked, and on gloo")
@@ -209,6 +210,37 @@ def test_a_users_update_runs_on_it(mine):
     assert_same(model, driven(mine(lr=0.1), tensors(*SHAPES)), 1e-5)
 
 
+def has_a_triton_form(operation):
+    lacking = ("alpha", "other", "~", "0) +", "* 2 *", "clamp_min", "clip", "min(", "sigmoid", "** {n}", "tanh", "F.")
+    return not any(
+        word in operation for word in (*lacking, "atan2", "addcmul", "copysign", "ones", "16", "half", "double")
+    )
+
+
+@pytest.mark.parametrize("seed", range(len(ELEMENTWISE) // 6 + 1))
+def test_random_kernels_run_on_it_or_on_torch(seed, own_registry):
+    assert_as_direct_calls(draw_kernel(seed), tensors(*SHAPES, device=DEVICE), triton=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_kernels_of_the_operations_that_it_has_stay_on_it(seed, own_registry, monkeypatch):
+    monkeypatch.setattr(triton, "_is_right", {})
+    kernel = draw_kernel(seed, list(filter(has_a_triton_form, ELEMENTWISE)))
+    assert_as_direct_calls(kernel, tensors(*SHAPES, device=DEVICE), triton=True)
+    assert list(triton._is_right.values()).count(True) >= 3 and all(triton._is_right.values())
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_cautious_decay_is_part_of_the_pass(name):
+    model = tensors(*SHAPES, device=DEVICE)
+    drive(model, *on_triton(configured(name, weight_decay=2, cautious_decay=True), model))
+    wanted = driven(
+        configured(name, weight_decay=2, cautious_decay=True, triton=False), tensors(*SHAPES, device=DEVICE)
+    )
+    for got, other in zip(weights(model), weights(wanted), strict=True):  # rounding can flip an update's sign
+        assert ((got - other).abs() > 1e-3).float().mean() < 0.02
+
+
 def test_an_operation_with_no_triton_form_warns_and_runs_on_torch(mine, logged):
     model = driven(mine(exotic=True, triton=True), tensors(*SHAPES, device=DEVICE))
     assert len(logged("`erfinv` has no Triton form here); using torch's operations")) == 1
@@ -216,9 +248,9 @@ def test_an_operation_with_no_triton_form_warns_and_runs_on_torch(mine, logged):
 
 
 def test_a_kernel_that_computes_wrongly_is_caught_at_first_use(monkeypatch, logged):
-    monkeypatch.setattr(choice, "_triton_works", {})
+    monkeypatch.setattr(triton, "_is_right", {})
     monkeypatch.setitem(triton_source._TEMPLATES, "sqrt", "tl.abs({0})")
-    monkeypatch.setattr("optim_factories.runtime.executors.triton.rule_of", triton_source.rule_of.__wrapped__)
+    monkeypatch.setattr(triton, "function_of", triton_source.function_of.__wrapped__)
     model = driven(configured("adan"), tensors(*SHAPES, device=DEVICE))
-    assert len(logged("differs from the eager one")) == 1
+    assert len(logged("differs from torch's")) == 1
     assert_same(model, driven(configured("adan", triton=False), tensors(*SHAPES)), 1e-6)

@@ -56,7 +56,7 @@ class MegatronGroups:
 
     def describe(self, model_state: object) -> Descriptions:
         """Says where the state of each trainable parameter goes in a checkpoint. Every rank has to call it."""
-        return describe(model_state, [(entry, role.is_matrix) for entry, role in self.members])
+        return describe(model_state, [(entry, role.route) for entry, role in self.members])
 
     def write_values(self, groups: list[Group]) -> None:
         for group in groups:

@@ -3,6 +3,7 @@
 from typing import Any
 from unittest import mock
 
+import torch
 from megatron.core import optimizer as mcore
 from megatron.core.utils import get_model_config
 from torch import nn
@@ -15,19 +16,15 @@ from optim_factories.hosts.mcore.loss_scale import share_loss_scale
 from optim_factories.hosts.mcore.resume import OURS, ResumeGuard, carry_rates, other_optimizer
 from optim_factories.hosts.mcore.sharded_state import describe_state, load_state
 from optim_factories.hosts.mcore.shards import ShardOptimizer
-from optim_factories.runtime.checkpoint import (
-    FORMAT_VERSION,
-    START_AFRESH,
-    check_same_optimizer,
-    check_version,
-    identity_of,
-)
+from optim_factories.runtime import checkpoint
+from optim_factories.runtime.checkpoint import FORMAT_VERSION, START_AFRESH, identity_of
+from optim_factories.runtime.slots import slots_of
 
 _get_megatron_optimizer = mcore.get_megatron_optimizer
 
 
 def create_optimizer(config: Any, chunks: list[Any], groups: MegatronGroups, **options: object) -> Any:
-    """A ChainedOptimizer, whose `check_fits` judges a checkpoint. Call `groups.write_values` on its groups next."""
+    """Returns a ChainedOptimizer, whose `check_fits` judges a checkpoint. Call `groups.write_values` on it next."""
     runs_ours = groups.settings.path != "megatron"
     if runs_ours:
         _check_setup(config, chunks, groups.settings.optimizer.name)
@@ -57,7 +54,7 @@ def _check_setup(config: Any, chunks: list[nn.Module], name: str) -> None:
 
 
 class Chain(mcore.ChainedOptimizer):
-    """Dense parameters and spread experts have an optimizer each. They share one checkpoint, whatever their number."""
+    """Joins the optimizers of dense parameters and of spread experts in one checkpoint, whatever their number."""
 
     def __init__(self, parts: list[Any], chunks: list[Any], groups: MegatronGroups) -> None:
         super().__init__(parts)
@@ -72,13 +69,14 @@ class Chain(mcore.ChainedOptimizer):
             part.optimizer = ShardOptimizer(part, groups, descriptions.by_id)
 
     def _layout(self) -> dict[str, object]:
-        """What decides which tensors the state has."""
-        update, sizes = self._update, ("tensor_model_parallel_size", "expert_tensor_parallel_size")
-        option, patterns = update.not_matrices()
-        layout: dict[str, object] = {"optimizer state": list(update.state_for((2, 2)))}
-        if option:
-            layout[f"optimizer_fn.{option}"] = patterns and sorted(patterns)
-        if any(update.statistics_for((2, 2)).values()):  # the order of a gated matrix's rows follows the tensor ranks
+        """Returns the settings that decide which tensors the state has."""
+        sizes = ("tensor_model_parallel_size", "expert_tensor_parallel_size")
+        slots = slots_of(self._update, torch.empty(0), (2, 2))
+        layout: dict[str, object] = {"optimizer state": [slot.name for slot in slots if slot.shape is None]}
+        for route in self._settings.optimizer.routes:
+            if route.option:
+                layout[f"optimizer_fn.{route.option}"] = route.spared and sorted(route.spared)
+        if any(slot.shape for slot in slots):  # the order of a gated matrix's rows follows the tensor ranks
             layout |= {name: getattr(self._model_config, name) for name in sizes}
         layout["partly frozen or partly routed layers"] = self._unstacked or None
         return layout
@@ -87,7 +85,7 @@ class Chain(mcore.ChainedOptimizer):
         return self._update.as_group() | {"clip_grad": self._settings.clip_grad}
 
     def state_dict(self) -> dict[str, Any]:
-        """In plain types, so that the checkpoint opens without this package."""
+        """Returns all but the tensors, in plain types, so that the checkpoint opens without this package."""
         scaler = self.chained_optimizers[0].grad_scaler
         return {
             OURS: identity_of(self._update) | {"backend": self._update.backend},
@@ -109,8 +107,8 @@ class Chain(mcore.ChainedOptimizer):
     def check_fits(self, saved: Any) -> None:
         if not isinstance(saved, dict) or OURS not in saved:
             raise other_optimizer(self._update.name)
-        check_version(saved)
-        check_same_optimizer(saved[OURS], identity_of(self._update))
+        checkpoint.check_version(saved)
+        checkpoint.check_same_optimizer(saved[OURS], identity_of(self._update))
         for field, value in self._layout().items():
             if (old := saved["layout"].get(field)) != value:
                 raise refusal(field, value, f"the checkpoint's state was laid out for {old}; {START_AFRESH}")

@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 from torch import Tensor
 
-from optim_factories.core.update import Update
+from optim_factories.core.declarations import Shape
 from optim_factories.hosts.mcore.descriptions import own_key, tensors_of
 from optim_factories.hosts.mcore.shards import Shard, ShardOptimizer
 from optim_factories.runtime.sharding import Cut, exchange
@@ -25,11 +25,10 @@ _PREFIX = "optimizer.shards"
 
 
 def describe_state(optimizer: ShardOptimizer, descriptions: dict[int, Any], instance: int) -> dict[str, Any]:
-    """A collective. What it returns is saved, or filled in by a load."""
+    """Describes the state to save, or to be filled in by a load. Every rank has to call it."""
     described, slots, parts = {}, _slots(optimizer), []
     states = {
-        shard.weight: optimizer.inner.export_state(optimizer.inner.param_groups[shard.group], shard.weight)
-        for shard in optimizer.shards
+        each.weight: optimizer.inner.export_state(optimizer.group_of(each), each.weight) for each in optimizer.shards
     }
     for shard, key in slots:
         part = shard.weight if key == _WEIGHTS else states[shard.weight].get(key)
@@ -40,7 +39,7 @@ def describe_state(optimizer: ShardOptimizer, descriptions: dict[int, Any], inst
         tensor = make_sharded_optimizer_tensor(model, whole.view(shard.entry.param.shape), f"{_PREFIX}.{key}")
         described[_name(shard, key)] = replace(tensor, replica_id=(*model.replica_id[:2], instance))
     for shard in optimizer.shards:
-        for key, shape in _update_of(optimizer, shard).statistics_for(shard.placement.shape).items():
+        for key, shape in _statistics(optimizer, shard).items():
             value = states[shard.weight].get(key, shard.weight.new_zeros(shape))
             described[_name(shard, key)] = _replicated(key, value, shard, descriptions[id(shard.entry.param)])
     return described
@@ -48,7 +47,7 @@ def describe_state(optimizer: ShardOptimizer, descriptions: dict[int, Any], inst
 
 @torch.no_grad()
 def load_state(optimizer: ShardOptimizer, loaded: dict[str, Tensor], updates: int) -> None:
-    """A collective."""
+    """Takes over the tensors that a load has filled in. Every rank has to call it."""
     slots = _slots(optimizer)
     wholes = [loaded.get(_name(shard, key)) for shard, key in slots]
     states: dict[Tensor, dict[str, Tensor]] = {shard.weight: {} for shard in optimizer.shards}
@@ -61,28 +60,30 @@ def load_state(optimizer: ShardOptimizer, loaded: dict[str, Tensor], updates: in
     optimizer.state.clear()
     optimizer.updates = updates
     for shard in optimizer.shards if updates else ():  # in fp16, overflows can skip all the first steps
-        update, state = _update_of(optimizer, shard), states[shard.weight]
-        for key, shape in update.statistics_for(shard.placement.shape).items():
+        group, state = optimizer.group_of(shard), states[shard.weight]
+        for key, shape in _statistics(optimizer, shard).items():
             state[key] = loaded[_name(shard, key)].to(shard.weight.device).view(shape)
-        if update.counts_steps:
+        if optimizer.inner.update_of(group, shard.weight).counts_steps:
             state["step"] = new_step(updates)
-        optimizer.inner.adopt_state(optimizer.inner.param_groups[shard.group], shard.weight, state)
+        optimizer.inner.adopt_state(group, shard.weight, state)
 
 
-def _update_of(optimizer: ShardOptimizer, shard: Shard) -> Update:
-    return optimizer.inner.update_of(optimizer.inner.param_groups[shard.group], shard.weight)
+def _statistics(optimizer: ShardOptimizer, shard: Shard) -> dict[str, Shape]:
+    slots = optimizer.inner.slots_of(optimizer.group_of(shard), shard.weight)
+    return {slot.name: slot.shape for slot in slots if slot.shape is not None}
 
 
 def _slots(optimizer: ShardOptimizer) -> list[tuple[Shard, str]]:
-    return [
-        (shard, key)
-        for shard in optimizer.shards
-        for key in (_WEIGHTS, *_update_of(optimizer, shard).state_for(shard.placement.shape))
-    ]
+    """Lists the tensors that are cut as their parameter is: its weights, and its slots of that shape."""
+    found = []
+    for shard in optimizer.shards:
+        slots = optimizer.inner.slots_of(optimizer.group_of(shard), shard.weight)
+        found += [(shard, _WEIGHTS), *((shard, slot.name) for slot in slots if slot.shape is None)]
+    return found
 
 
 def _name(shard: Shard, key: str) -> str:
-    """Only within this process. The file goes by the descriptions' keys."""
+    """Names a tensor within this process. The file goes by the descriptions' keys."""
     return f"{id(shard.entry.param)}.{key}"
 
 
@@ -94,7 +95,7 @@ def _replicated(key: str, value: Tensor, shard: Shard, model: Any) -> ShardedTen
 
 
 def _plan(cuts: list[Cut]) -> tuple[list[int], list[tuple[int | None, ...]]]:
-    """The tensors that this rank holds uncut, and rounds for the cut ones, with at most one for each rank to own."""
+    """Returns the tensors that this rank holds uncut, and rounds for the cut ones, with at most one per owner."""
     if not cuts:
         return [], []
     owned: list[list[int]] = [[] for _ in cuts[0].sizes]
@@ -111,7 +112,7 @@ def _plan(cuts: list[Cut]) -> tuple[list[int], list[tuple[int | None, ...]]]:
 
 
 def _gathered(parts: list[Tensor], cuts: list[Cut]) -> Iterator[tuple[int, Tensor]]:
-    """The tensors that this rank owns. Those that were cut go to the host, so the device holds one at a time."""
+    """Yields the tensors that this rank owns. Cut ones go to the host, so the device holds one at a time."""
     uncut, rounds = _plan(cuts)
     yield from ((index, parts[index]) for index in uncut)
     for indices in rounds:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optim_factories.core.errors import refusal
 from optim_factories.groups.parameters import Entry
 from optim_factories.hosts.mcore.groups import MegatronGroups
-from optim_factories.hosts.mcore.layout import FlatSharding, flat_cuts, packs_experts, placement_of
+from optim_factories.hosts.mcore.layout import FlatSharding, flat_cuts, placement_of
 from optim_factories.runtime.batch import Group
 from optim_factories.runtime.create import create_optimizer
 from optim_factories.runtime.group_settings import set_rate
@@ -28,7 +27,7 @@ class Shard:
 
 
 class ShardOptimizer(Optimizer):
-    """Megatron reduces, unscales and clips the gradients, and gathers the weights. This does the update between.
+    """Does the update, after Megatron has reduced, unscaled and clipped the gradients and before it gathers weights.
 
     Every rank has to join every tensor's collectives, so the optimizer inside also has the empty shards. Megatron must
     not see those: its kernels skip a whole launch whose last tensor is empty.
@@ -44,13 +43,7 @@ class ShardOptimizer(Optimizer):
         for entry, role in groups.members:
             if (flat := cuts.get(id(entry.param))) is None:
                 continue  # it belongs to another of the chained optimizers
-            if update.elementwise:
-                placement = Placement(tuple(entry.param.shape), (flat,))
-            elif packs_experts(entry):
-                remedy = f"{entry.name} packs several experts; use Transformer Engine's grouped MLP, or adamw or lion"
-                raise refusal("optim", update.name, remedy)
-            else:
-                placement = placement_of(entry, descriptions[id(entry.param)], flat)
+            placement = placement_of(entry, descriptions[id(entry.param)], flat)
             if (weight := weights.get(id(entry.param))) is None:
                 weight = torch.zeros(0, dtype=torch.float32, device=entry.param.device)
                 weight.grad = torch.zeros_like(weight)
@@ -64,6 +57,9 @@ class ShardOptimizer(Optimizer):
         self.inner.clips = False
         self.state, self.updates = self.inner.state, 0
 
+    def group_of(self, shard: Shard) -> Group:
+        return self.inner.param_groups[shard.group]
+
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         for theirs, ours in zip(self.param_groups, self.inner.param_groups, strict=True):
             set_rate(ours, theirs["lr"])
@@ -73,7 +69,8 @@ class ShardOptimizer(Optimizer):
 
 
 def _main_weights(owner: Any) -> dict[int, Tensor]:
-    """By a parameter's id. Those of fp32 parameters are views with a history, which torch's optimizers refuse."""
+    """Returns this rank's stretch of each parameter's fp32 weights, by the parameter's id."""
+    # Those of fp32 parameters are views with a history, which torch's optimizers refuse.
     for group, views in zip(owner.optimizer.param_groups, owner.shard_fp32_groups, strict=True):
         for index, view in enumerate(views):
             views[index] = group["params"][index] = view.detach()  # a group lists its fp32 shards first

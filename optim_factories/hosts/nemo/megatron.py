@@ -20,12 +20,12 @@ from optim_factories.core.megatron import (
     LOSS_SCALE_DEFAULTS,
     NEEDS_MEGATRON,
     check_against_plugin,
-    check_runs_under_megatron,
     precision_of,
     warn_of_no_clipping,
 )
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
+from optim_factories.hosts.contract import check_runs_under_megatron
 from optim_factories.hosts.lightning.length import step_size_of, trainer_of
 from optim_factories.hosts.mcore.groups import group_for_megatron
 from optim_factories.hosts.mcore.optimizer import create_optimizer

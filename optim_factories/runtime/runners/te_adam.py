@@ -6,35 +6,31 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from optim_factories.core.declarations import MASTER, Slot
 from optim_factories.core.errors import refusal
 from optim_factories.core.update import Update
-from optim_factories.runtime.batch import MASTER, Batch, State, follow_writes, keeps_master
-from optim_factories.runtime.executors.base import Executor
-from optim_factories.runtime.executors.vendors import construct, lend
+from optim_factories.runtime.batch import Batch, State
+from optim_factories.runtime.masters import follow_writes
 from optim_factories.runtime.norms import scale_in_place
+from optim_factories.runtime.runners.base import Runner
+from optim_factories.runtime.runners.vendors import construct, lend
 from optim_factories.runtime.sharding import Placement, local, wrap_like
-from optim_factories.runtime.state import by_step_number, check_shapes, drop_masters
+from optim_factories.runtime.slots import is_quantized, narrow_dtypes
+from optim_factories.runtime.state import check_shapes
 
 _SCALE = "_scale"
 """TE keeps the factor of each narrow state tensor to itself. Here it is state too, under this suffix."""
 
 
-def is_quantized(param: Tensor) -> bool:
-    return hasattr(local(param), "quantize_")
+class TEAdam(Runner):
+    """Runs TE's Adam on this rank's parts alone, since its handling of DTensors differs from release to release."""
 
+    keeps_plans = False
 
-def has_master(update: Update, param: Tensor) -> bool:
-    """An FP8 weight has one too, whatever dtype it claims."""
-    return keeps_master(update, param) or (update.master_weights and is_quantized(param))
-
-
-class TEAdam(Executor):
-    """TE sees only this rank's parts, because its handling of DTensors differs from release to release."""
-
-    def __init__(self, update: Update, device: torch.device) -> None:
+    def __init__(self, update: Update, param: Tensor) -> None:
         given = update.library_kernel().constructor  # type: ignore[union-attr]
         options = {key: getattr(torch, str(v)) if key.endswith("_dtype") else v for key, v in given.items()}
-        self._kernel = construct(update, device, options | {"master_weights": update.master_weights})
+        self._kernel = construct(update, param, options | {"master_weights": update.master_weights})
         self._versions: dict[int, int] = {}
         self.description = f"{type(self._kernel).__module__}.{type(self._kernel).__name__}"
 
@@ -43,14 +39,9 @@ class TEAdam(Executor):
             remedy = "it needs dense fp32, bf16 or fp16 parameters; use adamw with backend='torch'"
             raise refusal("optimizer_fn.backend", "te", remedy)
 
-    @staticmethod
-    def _keys(update: Update, param: Tensor) -> tuple[str, ...]:
-        # TE would also copy plain fp32 parameters, and never read the copies.
-        return (*update.state_for(()), *[MASTER] * has_master(update, param))
-
     @contextlib.contextmanager
     def _lent(self, param: Tensor, state: State, keys: tuple[str, ...]) -> Iterator[tuple[Tensor, State]]:
-        """The parameter's part and its state as TE keeps them. What TE adds is taken over afterwards."""
+        """Yields the parameter's part and its state as TE keeps them. What TE adds is taken over afterwards."""
         part, own = local(param).detach(), {key: local(state[key]) for key in keys if key in state}
         self._kernel.state[part] = own
         scales = self._kernel._scales[part] = {key: state[key + _SCALE] for key in keys if key + _SCALE in state}
@@ -62,29 +53,21 @@ class TEAdam(Executor):
         state.update({key: wrap_like(value, param) for key, value in own.items() if key not in state})
         state.update({key + _SCALE: scale for key, scale in scales.items()})
 
-    def prepare(self, batch: Batch) -> list[Batch]:
-        update, keys = batch.update, self._keys(batch.update, batch.params[0])
-        shapes = [weight.shape for weight in batch.weights]
-        check_shapes(batch, "gradient", batch.grads, shapes)
-        if MASTER not in keys:
-            drop_masters(batch.states)
+    def _fit_columns(self, batch: Batch) -> dict[str, list[Tensor]]:
+        """Has TE make the missing state. Only plain masters become a column, since nothing else reads TE's forms."""
+        update, keys = batch.update, [slot.name for slot in batch.slots]
         for param, state in zip(batch.params, batch.states, strict=True):
             state.update({k: v.to(param.device) for k, v in state.items() if k != "step" and isinstance(v, Tensor)})
             if missing := [key for key in keys if key not in state]:
                 self._store(update, param, state, {key: self._first_value(update, param, key) for key in missing})
-        for key in keys:
-            check_shapes(batch, key, [local(state[key]) for state in batch.states], shapes)
-        if MASTER in keys and self._has_plain_masters(update, batch.params[0]):
-            batch.masters = [local(state[MASTER]) for state in batch.states]
-        return by_step_number(batch, on_device=False)
-
-    @staticmethod
-    def _has_plain_masters(update: Update, param: Tensor) -> bool:
-        return MASTER not in update.narrow_state() and not is_quantized(param)
+        for slot in batch.slots:
+            check_shapes(batch, slot, [local(state[slot.name]) for state in batch.states])
+        has_plain_masters = Slot(MASTER) in batch.slots and not is_quantized(batch.params[0])
+        return {MASTER: [local(state[MASTER]) for state in batch.states]} if has_plain_masters else {}
 
     @staticmethod
     def _keeps_remainders(update: Update, param: Tensor) -> bool:
-        return update.narrow_state().get(MASTER) == "int16" and param.dtype == torch.bfloat16
+        return narrow_dtypes(update).get(MASTER) == "int16" and param.dtype == torch.bfloat16
 
     def _first_value(self, update: Update, param: Tensor, key: str) -> Tensor:
         part = local(param).detach()
@@ -101,10 +84,10 @@ class TEAdam(Executor):
                 self._kernel.set_scaled_state(part, key, value)
 
     def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
-        update, keys = batch.update, self._keys(batch.update, batch.params[0])
-        self._kernel.master_weights = MASTER in keys
+        update, keys = batch.update, tuple(slot.name for slot in batch.slots)
+        self._kernel.master_weights = MASTER in keys  # TE would also copy fp32 parameters, and never read the copies
         options = {**update.library_kernel().group, "step": batch.number - 1}  # type: ignore[union-attr]
-        for bucket in map(batch.pick, batch.buckets(bounded=bool(update.narrow_state()))):
+        for bucket in map(batch.pick, batch.buckets(bounded=bool(narrow_dtypes(update)))):
             scale_in_place(bucket.grads, scale)
             if MASTER in keys:
                 self._follow_writes(bucket)
@@ -133,7 +116,7 @@ class TEAdam(Executor):
 
     def export_state(self, update: Update, param: Tensor, state: State) -> State:
         exported = {key: value for key, value in state.items() if not key.endswith(_SCALE)}
-        narrow = tuple(key for key in update.narrow_state() if key in state and local(param).numel())
+        narrow = tuple(key for key in narrow_dtypes(update) if key in state and local(param).numel())
         with self._lent(param, state, narrow) as (part, _):
             return exported | {key: wrap_like(self._kernel.get_unscaled_state(part, key), param) for key in narrow}
 
@@ -141,5 +124,5 @@ class TEAdam(Executor):
         self._versions.pop(id(param), None)
         if MASTER in state and (state[MASTER].dtype == torch.int16) != self._keeps_remainders(update, param):
             del state[MASTER]  # it is made again from the weights
-        self._store(update, param, state, {key: local(state.pop(key)) for key in update.narrow_state() if key in state})
+        self._store(update, param, state, {key: local(state.pop(key)) for key in narrow_dtypes(update) if key in state})
         return state

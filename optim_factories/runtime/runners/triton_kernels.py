@@ -16,7 +16,7 @@ def _column(row: tl.tensor, index: tl.constexpr, dtype: tl.constexpr, ALIGNED: t
 
 @triton.jit
 def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """To the nearest value of `dtype`, still in fp32. By bits for bf16, which the interpreter would truncate."""
+    """Rounds to the nearest value of `dtype`, still in fp32. For bf16 by bits, as the interpreter would truncate."""
     if dtype == tl.bfloat16:
         bits = x.to(tl.int32, bitcast=True)
         nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
@@ -35,15 +35,16 @@ def _block(
     factors: tl.tensor,
     scalars: tl.tuple,
     sums: tl.tensor,
-    RULE: tl.constexpr,
+    KERNEL: tl.constexpr,
     PARAM: tl.constexpr,
     GRAD: tl.constexpr,
+    LAST: tl.constexpr,
     STATES: tl.constexpr,
     MASTER: tl.constexpr,
     WRITES: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    # The compiler drops any load that the rule ignores. WRITES has a bit per column.
+    # The compiler drops any load that the kernel ignores. WRITES has a bit per column.
     p = tl.load(_column(row, 0, PARAM, ALIGNED) + at, mask).to(tl.float32)
     if MASTER:
         master = tl.load(_column(row, 2 + STATES, tl.float32, ALIGNED) + at, mask)
@@ -51,30 +52,35 @@ def _block(
     g = tl.load(_column(row, 1, GRAD, ALIGNED) + at, mask).to(tl.float32) * scale
     state = ()
     for i in tl.static_range(STATES):
-        state = state + (tl.load(_column(row, 2 + i, tl.float32, ALIGNED) + at, mask),)  # type: ignore[assignment]  # noqa: RUF005
-    p, state, terms = RULE(p, g, state, factors, scalars)
+        value = tl.load(_column(row, 2 + i, LAST if i == STATES - 1 else tl.float32, ALIGNED) + at, mask)
+        state = state + (value.to(tl.float32),)  # type: ignore[assignment]  # noqa: RUF005
+    p, state, terms = KERNEL(p, g, state, factors, scalars)
     if WRITES & 1:
         tl.store(_column(row, 0, PARAM, ALIGNED) + at, _rounded(p, PARAM).to(PARAM), mask)
         if MASTER:
             tl.store(_column(row, 2 + STATES, tl.float32, ALIGNED) + at, p, mask)
     for i in tl.static_range(STATES):
         if (WRITES >> (2 + i)) & 1:
-            tl.store(_column(row, 2 + i, tl.float32, ALIGNED) + at, state[i], mask)
+            if i == STATES - 1:
+                tl.store(_column(row, 2 + i, LAST, ALIGNED) + at, _rounded(state[i], LAST).to(LAST), mask)
+            else:
+                tl.store(_column(row, 2 + i, tl.float32, ALIGNED) + at, state[i], mask)
     for i in tl.static_range(len(terms)):
         tl.store(sums + i, tl.sum(terms[i] if mask is None else tl.where(mask, terms[i], 0.0)))
 
 
 @triton.jit
-def sweep(
+def run_pass(
     table: tl.tensor,
     owners: tl.tensor,
     scale: tl.tensor,
     factors: tl.tensor,
     scalars: tl.tuple,
     sums: tl.tensor,
-    RULE: tl.constexpr,
+    KERNEL: tl.constexpr,
     PARAM: tl.constexpr,
     GRAD: tl.constexpr,
+    LAST: tl.constexpr,
     STATES: tl.constexpr,
     MASTER: tl.constexpr,
     WRITES: tl.constexpr,
@@ -90,16 +96,16 @@ def sweep(
     at = start + tl.arange(0, BLOCK)
     s, own, out = tl.load(scale), factors + owner * FACTORS, sums + block * SUMS
     if start + BLOCK <= count:  # no mask, so that the loads stay 16 bytes wide
-        _block(row, at, None, s, own, scalars, out, RULE, PARAM, GRAD, STATES, MASTER, WRITES, ALIGNED)
+        _block(row, at, None, s, own, scalars, out, KERNEL, PARAM, GRAD, LAST, STATES, MASTER, WRITES, ALIGNED)
     else:
-        _block(row, at, at < count, s, own, scalars, out, RULE, PARAM, GRAD, STATES, MASTER, WRITES, ALIGNED)
+        _block(row, at, at < count, s, own, scalars, out, KERNEL, PARAM, GRAD, LAST, STATES, MASTER, WRITES, ALIGNED)
 
 
 @triton.jit
 def sum_per_tensor(
     partial: tl.tensor, table: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SUMS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """In a fixed order, with no atomics, so that a run repeats exactly."""
+    """Adds up each tensor's blocks in a fixed order, with no atomics, so that a run repeats exactly."""
     owner, term = tl.program_id(0), tl.program_id(1)
     first, blocks = tl.load(table + owner * WIDTH + 1), (tl.load(table + owner * WIDTH) + BLOCK - 1) // BLOCK
     total, done = tl.zeros((BLOCK,), tl.float32), blocks * 0
@@ -112,7 +118,7 @@ def sum_per_tensor(
 
 @triton.jit
 def move_numbers(addresses: tl.tensor, values: tl.tensor, STORE: tl.constexpr) -> None:
-    """Between one number per tensor, each at its own address, and a vector of them."""
+    """Copies between one number per tensor, each at its own address, and a vector of them."""
     index = tl.program_id(0)
     own = tl.load(addresses + index).to(tl.pointer_type(tl.float32))
     if STORE:

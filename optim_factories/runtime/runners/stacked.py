@@ -4,28 +4,32 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optim_factories.core.log import warn_once
-from optim_factories.core.update import Pass, Shape, gradient_squares
+from optim_factories.core.update import Shape, gradient_squares
 from optim_factories.runtime.batch import Batch
-from optim_factories.runtime.executors.base import PassExecutor
+from optim_factories.runtime.masters import current_weights
 from optim_factories.runtime.norms import scaled_square_sums
-from optim_factories.runtime.program import WEIGHTS, Program, as_inputs, bind
+from optim_factories.runtime.program import GRAD, WEIGHTS, Bound, Program
+from optim_factories.runtime.runners.base import PassRunner
 
 Block = list[Tensor | None]
-"""The program's columns and then the master weights. What is not used is None."""
+"""The program's columns, the master weights, and a mask that is False on padding. What is not used is None."""
 Scalars = Sequence[float | Tensor]
 
 
-class Sweep(NamedTuple):
+class _Job(NamedTuple):
+    """What is the same for every block of a pass."""
+
     program: Program
     axes: tuple[tuple[int, ...], ...]
     """For each term, the dimensions that it is summed over."""
     dtype: torch.dtype
+    device: torch.device
 
 
 PIECE = 1 << 18
@@ -37,22 +41,21 @@ _LEAST_COMPILED = 1 << 15
 _devices_without_compiler: set[str] = set()
 
 
-class Eager(PassExecutor):
+class Eager(PassRunner):
     description = "eager operations"
     one_shape = True
 
-    def run(self, batch: Batch, request: Pass, scale: Tensor | None) -> list[Tensor]:
-        by_shape, dtype = batch.update.by_shape, batch.dtype
-        if request.kernel is gradient_squares and not by_shape:
+    def run(self, batch: Batch, bound: Bound, scale: Tensor | None) -> list[Tensor]:
+        (program, factors, scalars, _), by_shape, dtype = bound, batch.update.by_shape, batch.dtype
+        if program.kernel is gradient_squares and not by_shape:
             return [scaled_square_sums(batch.grads, scale, dtype)]
-        program, factors, scalars = bind(request, len(batch.buffers))
-        columns = [batch.weights, batch.grads, *batch.buffers.values(), batch.masters]
-        master = program.columns
-        reads = program.reads | ({master} if batch.masters and WEIGHTS in program.reads else set())
-        writes = {*program.writes, *[master] * bool(batch.masters and WEIGHTS in program.writes)}
+        columns, writes = [batch.weights, batch.grads, *batch.buffers.values(), batch.masters], set(program.writes)
+        used = writes | program.reads
+        for touched in (writes, used):
+            if batch.masters and WEIGHTS in touched:
+                touched.add(program.columns)
         whole = batch.placement().shape if by_shape else (1,)
-        every = tuple(range(-len(whole), 0))
-        axes = tuple(every if axis is None else (axis,) for axis in request.axes or (None,) * program.terms)
+        axes = tuple(tuple(range(-len(whole), 0)) if axis is None else (axis,) for axis in bound.axes)
         sums = [
             torch.zeros(len(batch.params), *_summed(whole, each), dtype=dtype, device=batch.device) for each in axes
         ]
@@ -62,15 +65,16 @@ class Eager(PassExecutor):
             size = batch.weights[bundle[0].start].numel()
             box, offset = batch.placement(bundle[0].start).window() if by_shape else ([range(size)], 0)
             shape = tuple(map(len, box))
+            is_padded = program.terms and size < math.prod(shape)
+            mask = (
+                _gather([torch.ones(size, dtype=torch.bool, device=batch.device)], shape, offset) if is_padded else None
+            )
             blocks = [
-                [
-                    _gather(each[rows], shape, offset) if at in reads | writes else None
-                    for at, each in enumerate(columns)
-                ]
+                [*(_gather(each[rows], shape, offset) if at in used else None for at, each in enumerate(columns)), mask]
                 for rows in bundle
             ]
             own = [[_inside(factor[rows], box) for factor in factors] for rows in bundle]
-            outcomes = self._sweep(Sweep(program, axes, dtype), blocks, own, scalars, scale)
+            outcomes = self._run_blocks(_Job(program, axes, dtype, batch.device), blocks, own, scalars, scale)
             for rows, block, results in zip(bundle, blocks, outcomes, strict=True):
                 for total, result in zip(sums, results, strict=True):
                     _inside(total[rows], box).copy_(result)
@@ -78,50 +82,53 @@ class Eager(PassExecutor):
                     _scatter(block[column], columns[column][rows], offset)  # type: ignore[arg-type]
         return sums if by_shape else [total[:, 0] for total in sums]
 
-    def _sweep(
-        self, sweep: Sweep, blocks: list[Block], factors: list[list[Tensor]], scalars: Scalars, scale: Tensor | None
+    def _run_blocks(
+        self, job: _Job, blocks: list[Block], factors: list[list[Tensor]], scalars: Scalars, scale: Tensor | None
     ) -> list[list[Tensor]]:
-        return [_in_pieces(sweep, block, own, scalars, scale) for block, own in zip(blocks, factors, strict=True)]
+        return [_in_pieces(job, block, own, scalars, scale) for block, own in zip(blocks, factors, strict=True)]
 
 
 class Compiled(Eager):
     description = "a kernel from torch.compile"
 
-    def _sweep(
-        self, sweep: Sweep, blocks: list[Block], factors: list[list[Tensor]], scalars: Scalars, scale: Tensor | None
+    def _run_blocks(
+        self, job: _Job, blocks: list[Block], factors: list[list[Tensor]], scalars: Scalars, scale: Tensor | None
     ) -> list[list[Tensor]]:
         some = next(tensor for tensor in blocks[0] if tensor is not None)
-        if some.numel() >= _LEAST_COMPILED and some.device.type not in _devices_without_compiler:
+        has_compiler = some.device.type not in _devices_without_compiler
+        if some.numel() >= _LEAST_COMPILED and has_compiler and _compiles_faithfully(job.program):
             dtypes = tuple(tensor is None or tensor.dtype for tensor in blocks[0])
-            compiled = _compiled(sweep, (dtypes, some.device, some.ndim, len(some) == 1, len(blocks), scale is None))
-            values = _as_tensor((*scalars, 0.0), sweep.dtype, some.device)
+            compiled = _compiled(job, (dtypes, some.device, some.ndim, len(some) == 1, len(blocks), scale is None))
+            values = _as_tensor((*scalars, 0.0), job.dtype, some.device)
             try:
                 return compiled(blocks, [[factor.clone() for factor in own] for own in factors], values, scale)
             except torch._dynamo.exc.BackendCompilerFailed as error:  # raised before anything has run
                 _devices_without_compiler.add(some.device.type)
                 cause = str(error).strip().splitlines()[0]
                 warn_once(f"torch.compile is not usable here ({cause}); running eagerly, with the same results.")
-        return super()._sweep(sweep, blocks, factors, scalars, scale)
+        return super()._run_blocks(job, blocks, factors, scalars, scale)
 
 
-def _in_pieces(
-    sweep: Sweep, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None
-) -> list[Tensor]:
+def _in_pieces(job: _Job, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None) -> list[Tensor]:
     some = next(tensor for tensor in block if tensor is not None)
     if some.ndim != 2 or some.numel() <= PIECE or not some.is_cpu or any(f.shape[1] > 1 for f in factors):
-        return _run(sweep, block, factors, scalars, scale)
+        return _run(job, block, factors, scalars, scale)
     pieces = ([t if t is None else t[:, at : at + PIECE] for t in block] for at in range(0, some.shape[1], PIECE))
-    results = [_run(sweep, piece, factors, scalars, scale) for piece in pieces]
+    results = [_run(job, piece, factors, scalars, scale) for piece in pieces]
     return [torch.stack(each).sum(dim=0) for each in zip(*results, strict=True)]
 
 
-def _run(sweep: Sweep, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None) -> list[Tensor]:
-    program, axes, dtype = sweep
-    master = block[-1]
-    inputs = as_inputs(block[:-1], master, scale, dtype)
-    results = program.device.forward(*inputs, *factors, *scalars)
-    terms = results[len(program.writes) :]
-    sums = [term.sum(dims, keepdim=True) if dims else term for term, dims in zip(terms, axes, strict=True)]
+def _run(job: _Job, block: Block, factors: list[Tensor], scalars: Scalars, scale: Tensor | None) -> list[Tensor]:
+    program, (master, mask) = job.program, block[-2:]
+    inputs: list[Any] = block[:-2]
+    if WEIGHTS in program.reads:
+        inputs[WEIGHTS] = current_weights(inputs[WEIGHTS], master)
+    values = [each.to(job.device, job.dtype) if at in program.reads else each for at, each in enumerate(inputs)]
+    if GRAD in program.reads and scale is not None:
+        values[GRAD] = values[GRAD] * scale
+    results = program.device.forward(*values, *factors, *scalars)
+    terms = [term if mask is None else term.where(mask, 0.0) for term in results[len(program.writes) :]]
+    sums = [term.sum(dims, keepdim=True) if dims else term.clone() for term, dims in zip(terms, job.axes, strict=True)]
     for column, result in zip(program.writes, results, strict=False):
         block[column].copy_(result)  # type: ignore[union-attr]
         if column == WEIGHTS and master is not None:
@@ -131,28 +138,45 @@ def _run(sweep: Sweep, block: Block, factors: list[Tensor], scalars: Scalars, sc
 
 @functools.lru_cache(maxsize=8)
 def _as_tensor(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """In a tensor, a new rate or step is data; as a Python number it would be a new program."""
+    """Puts the numbers in a tensor, where a new rate or step is data. As Python numbers they would recompile."""
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 @functools.cache
-def _compiled(sweep: Sweep, variant: tuple) -> Callable[..., list[list[Tensor]]]:
-    program = sweep.program
+def _compiles_faithfully(program: Program) -> bool:
+    """Tells whether it is free of casts that round, which Inductor drops, and takes its numbers as tensors."""
+    *nodes, _ = program.device.graph.nodes
+    if any(
+        getattr(node.meta["dtype"], "is_floating_point", False) and node.meta["dtype"].itemsize < 4 for node in nodes
+    ):
+        return False
+    dtypes = [node.meta["dtype"] for node in nodes if node.op == "placeholder"]
+    tensors = [torch.empty(1, dtype=each, device="meta") for each in dtypes if isinstance(each, torch.dtype)]
+    try:
+        program.device.forward(*tensors, *[torch.empty((), device="meta")] * (len(dtypes) - len(tensors)))
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+@functools.cache
+def _compiled(job: _Job, variant: tuple) -> Callable[..., list[list[Tensor]]]:
+    program = job.program
     count = sum(node.op == "placeholder" for node in program.device.graph.nodes) - program.columns - program.factors
 
     def fused(
         blocks: list[Block], factors: list[list[Tensor]], values: Tensor, scale: Tensor | None
     ) -> list[list[Tensor]]:
         scalars = [values[index] for index in range(count)]
-        return [_run(sweep, block, factors[index], scalars, scale) for index, block in enumerate(blocks)]
+        return [_run(job, block, factors[index], scalars, scale) for index, block in enumerate(blocks)]
 
     # Dynamo's recompile limit is per code object, so each program and variant gets its own.
-    code = fused.__code__.replace(co_name=f"{program.name}_{_compiled.cache_info().currsize}")
+    code = fused.__code__.replace(co_name=f"kernel_{_compiled.cache_info().currsize}")
     return torch.compile(types.FunctionType(code, globals(), closure=fused.__closure__), dynamic=True)
 
 
 def _bundles(batch: Batch) -> Iterator[list[slice]]:
-    """The blocks of each call: small tensors are stacked, and larger ones share a call's fixed cost."""
+    """Yields the blocks of each call. Small tensors are stacked, and larger ones share a call's fixed cost."""
     # Under Megatron, tensors of one shape are cut at different places.
     alike = not any(cut.dim is None for cut in batch.placement().cuts)
     count, start = len(batch.weights), 0
@@ -166,11 +190,11 @@ def _bundles(batch: Batch) -> Iterator[list[slice]]:
 
 
 def _summed(shape: Shape, dims: tuple[int, ...]) -> Shape:
-    return tuple(1 if dim - len(shape) in dims or dim in dims else size for dim, size in enumerate(shape))
+    return tuple(1 if dim - len(shape) in dims else size for dim, size in enumerate(shape))
 
 
 def _inside(stacked: Tensor, box: list[range]) -> Tensor:
-    """This rank's part of values that have a row per tensor, and broadcast against whole tensors."""
+    """Narrows values that have a row per tensor, and broadcast against whole tensors, to this rank's part."""
     for dim, part in enumerate(box, start=1):
         if stacked.shape[dim] > max(1, len(part)):
             stacked = stacked.narrow(dim, part.start, len(part))
@@ -178,7 +202,7 @@ def _inside(stacked: Tensor, box: list[range]) -> Tensor:
 
 
 def _gather(tensors: list[Tensor], shape: Shape, offset: int) -> Tensor:
-    """A view where that is possible. A part that starts or ends inside a row is padded with zeros."""
+    """Stacks the tensors into a block, a view if possible. A part that starts or ends inside a row is padded."""
     first = tensors[0]
     if len(tensors) > 1:
         # Joining along an existing dimension is several times faster than `stack`.

@@ -12,9 +12,10 @@ from optim_factories.compat.torch import attach_grad
 from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.update import Update
 from optim_factories.runtime.batch import Batch, State
-from optim_factories.runtime.executors.base import LibraryExecutor
 from optim_factories.runtime.norms import scale_in_place, square_sums
+from optim_factories.runtime.runners.base import LibraryRunner, is_elementwise
 from optim_factories.runtime.sharding import Placement
+from optim_factories.runtime.slots import working_device
 
 LIBRARIES = {
     "te": ("transformer_engine.pytorch.optimizers", "install this package's `te` extra on a CUDA machine"),
@@ -38,8 +39,9 @@ def library_class(update: Update) -> type:
         raise _unusable(update.backend, f"{type(error).__name__}: {error}") from error
 
 
-def construct(update: Update, device: torch.device, options: Mapping[str, object]) -> Any:
-    cls = library_class(update)
+def construct(update: Update, param: Tensor, options: Mapping[str, object]) -> Any:
+    """Builds the library's optimizer, around a dummy parameter."""
+    cls, device = library_class(update), working_device(update, param)
     if not update.on_host and torch.cuda.is_available() and device.type != "cuda":
         raise _unusable(update.backend, f"it needs parameters on a GPU, and they are on {device}")
     try:
@@ -62,15 +64,16 @@ def lend(
         kernel.param_groups, kernel.state = [], defaultdict(dict)
 
 
-class Vendor(LibraryExecutor):
-    """The kernels see only dense fp32 tensors: some reject bf16, and the SGDs skip it without a word."""
+class Vendor(LibraryRunner):
+    """Runs a library's optimizer on dense fp32 tensors. Some reject bf16, and the SGDs skip it without a word."""
 
-    def __init__(self, update: Update, device: torch.device) -> None:
-        self._kernel = construct(update, device, update.library_kernel().constructor)  # type: ignore[union-attr]
+    def __init__(self, update: Update, param: Tensor) -> None:
+        self._kernel = construct(update, param, update.library_kernel().constructor)  # type: ignore[union-attr]
         self.description = f"{type(self._kernel).__module__}.{type(self._kernel).__name__}"
 
     def check(self, update: Update, param: Tensor, placement: Placement) -> None:
-        if placement.cuts and not update.elementwise:
+        super().check(update, param, placement)
+        if placement.cuts and not is_elementwise(update):
             remedy = "it would take norms over one shard of each tensor; use backend='torch'"
             raise refusal("optimizer_fn.backend", update.backend, remedy)
         if param.dtype == torch.float64:
@@ -86,7 +89,7 @@ class Vendor(LibraryExecutor):
         options = {**batch.update.library_kernel().group, "step": done}  # type: ignore[union-attr]
         # Apex's Adam zips the parameters with this list even without master weights, and so skips any beyond its end.
         self._kernel.param_groups_master = [{"params": [None] * len(weights)}]
-        kept = [state[key] for key in batch.update.statistics_for(()) for state in batch.states]
+        kept = [tensor for column in batch.statistics.values() for tensor in column]
         if kept:  # Apex keeps norms in the group, as one tensor for fp16 parameters and one for fp32
             norms = torch.stack(kept) if done or options.pop("init_zero") else square_sums(grads).sqrt()
             options["exp_avg_sq"] = [norms.new_zeros(0), norms]

@@ -9,36 +9,40 @@ from torch.optim.sgd import sgd
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.update import Update
-from optim_factories.runtime.batch import LOW_PRECISION, Batch, indices_by, working_device, working_dtype
-from optim_factories.runtime.executors.base import LibraryExecutor
+from optim_factories.runtime.batch import Batch, indices_by
 from optim_factories.runtime.norms import scale_in_place
+from optim_factories.runtime.runners.base import LibraryRunner
 from optim_factories.runtime.sharding import Placement
+from optim_factories.runtime.slots import LOW_PRECISION, working_device, working_dtype
 
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-def has_fused_kernel(update: Update, param: Tensor) -> bool:
+def _has_fused_kernel(update: Update, param: Tensor) -> bool:
     device, kernel = working_device(update, param), update.library_kernel()
     # torch 2.13's CPU SGD leaves most of a bf16 or fp16 tensor unchanged.
-    broken = (
-        kernel and kernel.class_name == "SGD" and device.type == "cpu" and working_dtype(update, param) in LOW_PRECISION
-    )
-    return param.is_floating_point() and device.type in _FUSED_DEVICES and not broken
+    is_cpu_sgd = kernel is not None and kernel.class_name == "SGD" and device.type == "cpu"
+    is_broken = is_cpu_sgd and working_dtype(update, param) in LOW_PRECISION
+    return param.is_floating_point() and device.type in _FUSED_DEVICES and not is_broken
 
 
-class TorchKernels(LibraryExecutor):
+class TorchKernels(LibraryRunner):
     reads_tensor_rate = True
 
-    def __init__(self, kind: str) -> None:
-        self.kind, self.description = kind, f"torch's {kind} kernel"
+    def __init__(self, update: Update, param: Tensor) -> None:
+        wants_fused = update.foreach is None if update.fused is None else update.fused
+        self.kind = "foreach" if update.foreach else "unfused"
+        if wants_fused and _has_fused_kernel(update, param):
+            self.kind = "fused"
+        self.description = f"torch's {self.kind} kernel"
 
     def check(self, update: Update, param: Tensor, placement: Placement) -> None:
-        if update.option("fused") and self.kind != "fused":
+        if update.fused and self.kind != "fused":
             remedy = f"torch has no correct fused kernel for {param.dtype} on {param.device}; leave it None"
             raise refusal("optimizer_fn.fused", True, remedy)
 
-    def _counts_on_device(self, batch: Batch) -> bool:
-        return self.kind == "fused" or bool(batch.update.option("capturable"))
+    def counts_on_device(self, update: Update) -> bool:
+        return self.kind == "fused" or update.capturable
 
     def apply(self, batch: Batch, scale: Tensor | None) -> None:
         kernel = batch.update.library_kernel()
@@ -58,7 +62,7 @@ class TorchKernels(LibraryExecutor):
 
 
 def same_dense_layout(*tensors: Tensor) -> bool:
-    """Kernels that walk raw memory silently pair the wrong elements when layouts differ."""
+    """Tells whether the tensors lie alike in memory. Kernels that walk raw memory would else pair wrong elements."""
     formats = (torch.contiguous_format, torch.channels_last)
     return any(all(tensor.is_contiguous(memory_format=each) for tensor in tensors) for each in formats)
 
@@ -72,8 +76,7 @@ def _adam(batch: Batch, fused: bool, options: dict[str, Any]) -> None:
         kernel(*lists, batch.steps, **options)
     else:
         before = list(torch._foreach_sub(batch.steps, 1))  # this function counts the step itself
-        capturable = bool(batch.update.option("capturable"))
-        adam(*lists, before, capturable=capturable, has_complex=batch.weights[0].is_complex(), **options)
+        adam(*lists, before, capturable=batch.update.capturable, has_complex=batch.weights[0].is_complex(), **options)
 
 
 def _sgd(batch: Batch, fused: bool, options: dict[str, Any]) -> None:

@@ -1,0 +1,34 @@
+"""What an update declares as plain data: the state that it keeps, and who else updates some of its parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Shape = tuple[int, ...]
+MASTER = "master_param"
+HIDDEN, REST = "the hidden matrices", "the rest"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of a parameter's state. It starts at 0."""
+
+    name: str
+    shape: Shape | None = None
+    """None gives it the parameter's shape and sharding, and kernels get it. Any other goes into `Step.statistics`."""
+    dtype: str | None = None
+    """The name of a dtype narrower than fp32, if a library's kernel keeps it in one."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """Gives a share of an optimizer's parameters to one `Update`."""
+
+    update: Any
+    takes: str = REST
+    marks: Mapping[str, object] = field(default_factory=dict)
+    """The keys and values that tell its parameter groups from those of the other routes."""
+    option: str = ""
+    """The option in which users list, as globs, the matrices to keep from this route."""
+    spared: tuple[str, ...] | None = None
+    """That option's value. With None, the output head is found and kept from it."""

@@ -1,0 +1,115 @@
+"""Plans a group's step: sorts its tensors into batches, picks their runners, and makes their state.
+
+A plan holds no tensor, so it keeps no memory alive. Each step looks the tensors up afresh, and checks in one call that
+they have the dtypes, devices, shapes and strides that were planned for. If anything differs, it plans again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from optim_factories.compat.torch import guard_of
+from optim_factories.core.declarations import Route, Slot
+from optim_factories.core.update import Update, route_for, routes_of
+from optim_factories.runtime.batch import Batch, Group, State, split_by
+from optim_factories.runtime.runners.base import Runner
+from optim_factories.runtime.runners.choice import Runners
+from optim_factories.runtime.sharding import Sharding, locals_of, placed_like
+from optim_factories.runtime.state import by_step_number
+
+Work = list[tuple[Runner, Batch]]
+_DTYPE, _DEVICE, _GRAD, _IS_SPARSE = map(attrgetter, ("dtype", "device", "grad", "is_sparse"))
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """One batch of a plan."""
+
+    runner: Runner
+    route: int
+    indices: Sequence[int]
+    slots: tuple[Slot, ...]
+    columns: tuple[str, ...]
+    fits: Callable[..., bool]
+
+    def batch_from(self, everything: Batch, routes: Sequence[Route]) -> Batch | None:
+        """Returns the batch with today's tensors and options, or None if they are not as planned."""
+        batch = replace(everything.pick(self.indices), update=routes[self.route].update, slots=self.slots)
+        try:
+            batch.columns = {name: locals_of(list(map(itemgetter(name), batch.states))) for name in self.columns}
+        except KeyError:
+            return None
+        batch.number = 2 if batch.buffers or batch.statistics else 1  # unless the update counts its steps
+        return batch if self.fits(*_tensors_of(batch)) else None
+
+
+class Planner:
+    """Plans each group's step once, and again whenever something that the plan relied on has changed."""
+
+    def __init__(self, update_class: type[Update], sharding: Sharding, runners: Runners) -> None:
+        self._update_class, self._sharding, self._runners = update_class, sharding, runners
+        self._plans: dict[int, tuple[object, list[_Planned]]] = {}
+
+    def work_for(self, index: int, group: Group, state: dict[Tensor, State]) -> Work:
+        """Returns the batches of the group's parameters that have a gradient. No weight is changed yet."""
+        everything = self._with_gradients(index, group, state)
+        routes = routes_of(everything.update)
+        premises, (known, plan) = self._premises(group, everything, routes), self._plans.get(index, (None, []))
+        may_hold = premises == known and all(each.runner.keeps_plans for each in plan)
+        batches: list[Any] = [each.batch_from(everything, routes) for each in plan] if may_hold else [None]
+        if not all(batches):
+            pairs = list(self._plan(group, everything, routes))
+            plan, batches = [planned for planned, _ in pairs], [batch for _, batch in pairs]
+            self._plans[index] = premises, plan
+        work: Work = []
+        for runner, batch in zip((each.runner for each in plan), batches, strict=True):
+            rate = batch.update.lr
+            if isinstance(rate, Tensor) and not (rate.is_cuda and runner.reads_tensor_rate):
+                batch.update = replace(batch.update, lr=float(rate))
+            # Reading counts that live on the device would stall it.
+            reads_counts = batch.steps and not runner.counts_on_device(batch.update)
+            work += [(runner, part) for part in (by_step_number(batch) if reads_counts else [batch])]
+        return work
+
+    def alike(self, group: Group, params: list[Tensor], *more: Iterable) -> Iterator[tuple[int, Sequence[int]]]:
+        """Yields the indices of parameters that one runner can take, each with the number of their route."""
+        routes, parts = routes_of(self._update_class.from_group(group)), locals_of(params)
+        keys = [map(_DTYPE, parts), map(_DEVICE, parts), map(type, parts), self._sharding.kinds(params), *more]
+        if len(routes) > 1:
+            keys.append(route_for(routes, group, shape) for shape in self._sharding.shapes(params))
+        for indices in split_by(len(params), *keys):
+            yield route_for(routes, group, self._sharding.placement(params[indices[0]]).shape), indices
+
+    def _with_gradients(self, index: int, group: Group, state: dict[Tensor, State]) -> Batch:
+        params = group["params"]
+        grads: list[Any] = list(map(_GRAD, params))
+        if set(map(type, grads)) != {Tensor}:
+            params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+            grads = locals_of([placed_like(grad, param) for param in params if (grad := param.grad) is not None])
+        update, states = self._update_class.from_group(group), list(map(state.__getitem__, params))
+        return Batch(update, self._sharding, index, list(range(len(params))), params, states, locals_of(params), grads)
+
+    def _premises(self, group: Group, everything: Batch, routes: Sequence[Route]) -> object:
+        """Returns what a plan relies on, apart from the tensors' forms. A new rate or decay is no reason to plan."""
+        update, params = everything.update, everything.params
+        options = vars(update) | {"lr": None, "weight_decay": bool(update.weight_decay)}
+        marks = [group.get(key) for route in routes for key in route.marks]
+        is_sharded = everything.weights is not params
+        return options, marks, list(map(id, params)), is_sharded and self._sharding.kinds(params)
+
+    def _plan(self, group: Group, everything: Batch, routes: Sequence[Route]) -> Iterator[tuple[_Planned, Batch]]:
+        grads = everything.grads
+        for route, indices in self.alike(group, everything.params, map(_DTYPE, grads), map(_IS_SPARSE, grads)):
+            alike = replace(everything.pick(indices), update=routes[route].update)
+            runner = self._runners.choose(alike.update, alike.params[0], alike.grads[0].is_sparse)
+            for part in split_by(len(indices), self._sharding.shapes(alike.params) if runner.one_shape else ()):
+                for batch in runner.prepare(alike.pick(part)):
+                    fits = guard_of(_tensors_of(batch))
+                    yield _Planned(runner, route, batch.positions, batch.slots, tuple(batch.columns), fits), batch
+
+
+def _tensors_of(batch: Batch) -> list[Tensor]:
+    return sum(batch.columns.values(), batch.weights + batch.grads)

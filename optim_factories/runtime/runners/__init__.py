@@ -1,0 +1,1 @@
+"""The ways to run an update. choice.py picks one."""

@@ -1,0 +1,171 @@
+"""The two kinds of runner: one runs the passes that an update yields, and one calls a library's kernel instead."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from optim_factories.core.declarations import MASTER, Slot
+from optim_factories.core.errors import refusal
+from optim_factories.core.update import MatrixPass, Pass, Passes, Step, Update
+from optim_factories.runtime.batch import Batch, State, split_by
+from optim_factories.runtime.masters import follow_writes
+from optim_factories.runtime.matrices import run_matrix_pass
+from optim_factories.runtime.norms import square_sums
+from optim_factories.runtime.program import WEIGHTS, Bound, bind
+from optim_factories.runtime.sharding import Placement, Sharding, local
+from optim_factories.runtime.slots import STEP, slots_of, working_dtype
+from optim_factories.runtime.state import check_shapes, fit_slot, fit_steps
+
+
+class Runner:
+    """One way to apply an update to a batch. It is made for one kind of update and parameter."""
+
+    description: str
+    one_shape = False
+    """Whether each batch has to be of one shape."""
+    reads_tensor_rate = False
+    keeps_plans = True
+    """False if it keeps state that a plan cannot check, so that each step has to prepare it anew."""
+
+    def __init__(self, update: Update, param: Tensor) -> None:
+        pass
+
+    def check(self, update: Update, param: Tensor, placement: Placement) -> None:
+        """Raises OptimConfigError if it cannot update this parameter."""
+        if placement.obstacle and not is_elementwise(update):
+            raise refusal("optim", update.name, placement.obstacle)
+
+    def prepare(self, batch: Batch) -> Iterator[Batch]:
+        """Makes the state fit. Yields the parameters that had some apart from those that had none, with a `number`."""
+        update, slots = batch.update, slots_of(batch.update, batch.params[0], batch.placement().shape)
+        check_shapes(batch, Slot("gradient"), batch.grads)
+        names = {slot.name for slot in slots}
+        had_state = [not (names - {MASTER}).isdisjoint(state) for state in batch.states]
+        for indices in split_by(len(had_state), had_state):
+            part = replace(batch.pick(indices), slots=slots, number=1 + had_state[indices[0]])
+            part.columns = self._fit_columns(part)
+            for state in part.states if MASTER not in names else ():
+                state.pop(MASTER, None)  # after a cast to fp32 it would go stale
+            if update.counts_steps:
+                part.columns[STEP] = fit_steps(
+                    part, part.device if self.counts_on_device(update) else torch.device("cpu")
+                )
+            yield part
+
+    def _fit_columns(self, batch: Batch) -> dict[str, list[Tensor]]:
+        columns = {slot.name: fit_slot(batch, slot) for slot in batch.slots}
+        for slot in batch.slots:
+            check_shapes(batch, slot, columns[slot.name])
+        return columns
+
+    def counts_on_device(self, update: Update) -> bool:
+        return False
+
+    def grad_squares(self, batch: Batch) -> Tensor:
+        """Returns the sum of the gradients' squares over this rank's parts."""
+        return square_sums(batch.grads).sum()
+
+    def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
+        """Updates the batch, with its gradients times `scale`. What it yields is summed over the ranks in place."""
+        raise NotImplementedError
+
+    def export_state(self, update: Update, param: Tensor, state: State) -> State:
+        """Returns a parameter's state as checkpoints hold it."""
+        return dict(state)
+
+    def adopt_state(self, update: Update, param: Tensor, state: State) -> State:
+        """Returns a parameter's state as this runner keeps it, from what a checkpoint holds."""
+        return state
+
+
+class PassRunner(Runner):
+    """Runs the passes that the update yields."""
+
+    def run(self, batch: Batch, bound: Bound, scale: Tensor | None) -> list[Tensor]:
+        """Runs one program, and returns its sums over this rank's parts."""
+        raise NotImplementedError
+
+    def _stack(self, tensors: list[Tensor]) -> Tensor:
+        return torch.stack(tensors)
+
+    def _unstack(self, stacked: Tensor, tensors: list[Tensor]) -> None:
+        torch._foreach_copy_(tensors, stacked.unbind())
+
+    def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
+        placement, moves = batch.placement(), 0
+        statistics = {name: self._stack(tensors) for name, tensors in batch.statistics.items()}
+        passes = _passes_of(batch, statistics)
+        request = next(passes, None)
+        while request is not None:
+            bounds = _bind_all(batch, request)
+            moves += sum(WEIGHTS in bound.program.writes for bound in bounds)
+            if moves > 1 and batch.modifiers:
+                raise refusal(batch.modifiers[0].option, True, "it needs an update that moves the weights in one pass")
+            if placement.obstacle and not _is_elementwise(batch, bounds):
+                raise refusal("optim", batch.update.name, placement.obstacle)
+            if isinstance(request, MatrixPass):
+                sums = run_matrix_pass(batch, request, bounds[0], bounds[1], scale, self.run)
+            else:
+                sums = self.run(batch, bounds[0], scale)
+            if sums and placement.cuts:
+                yield sums
+            try:
+                request = passes.send(sums)
+            except StopIteration:
+                break
+        for name, tensors in batch.statistics.items():
+            self._unstack(statistics[name], tensors)
+
+
+def _passes_of(batch: Batch, statistics: dict[str, Tensor]) -> Passes:
+    update = batch.update
+    for modifier in batch.modifiers:
+        update = modifier.adjust(update)
+    passes = update.update(Step(batch.number, batch.dtype, batch.device, batch.placement().shape, statistics))
+    if not isinstance(passes, Iterator):
+        raise refusal("optim", update.name, "its `update` has to yield its passes, as in `yield Pass(...)`")
+    return passes
+
+
+def _bind_all(batch: Batch, request: Pass | MatrixPass) -> list[Bound]:
+    if isinstance(request, MatrixPass):
+        return [bind(batch, request.direction, stores_term=True), bind(batch, request.then)]
+    return [bind(batch, request)]
+
+
+def _is_elementwise(batch: Batch, bounds: list[Bound]) -> bool:
+    return len(bounds) == 1 and not bounds[0].program.terms and not batch.update.by_shape
+
+
+def is_elementwise(update: Update) -> bool:
+    """Tells whether the update's first step takes no sums and no matrices, by asking it for that step's passes."""
+    ones = [torch.ones(2, 2, device="cpu")]
+    (batch,) = Runner(update, ones[0]).prepare(Batch(update, Sharding(), 0, [0], ones, [{}], ones, ones))
+    passes = _passes_of(batch, {name: torch.stack(tensors) for name, tensors in batch.statistics.items()})
+    return all(_is_elementwise(batch, _bind_all(batch, request)) for request in passes)
+
+
+class LibraryRunner(Runner):
+    """Lends tensors of the working dtype to a kernel that updates them in place. None of them is empty."""
+
+    def apply(self, batch: Batch, scale: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
+        dtype, device = working_dtype(batch.update, batch.params[0]), batch.device
+        staged = (dtype, device) != (batch.weights[0].dtype, batch.weights[0].device)
+        for bucket in map(batch.pick, batch.buckets(bounded=staged or batch.grads[0].dtype != dtype)):
+            weights, grads = bucket.weights, bucket.grads
+            if (dtype, device) != (grads[0].dtype, grads[0].device):
+                grads = [grad.to(device, dtype) for grad in grads]
+            if bucket.masters:
+                follow_writes(weights, bucket.masters)
+                weights = bucket.masters
+            elif staged:
+                weights = [local(weight).detach().to(device, dtype) for weight in weights]
+            self.apply(replace(bucket, weights=weights, grads=grads), scale)
+            if staged:
+                torch._foreach_copy_(bucket.weights, weights)
+        return iter(())

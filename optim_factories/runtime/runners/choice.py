@@ -1,0 +1,127 @@
+"""Which runner takes an update on a parameter. The first row of CHOICES whose condition holds decides."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from optim_factories.core.errors import refusal
+from optim_factories.core.modifier import modifiers_of
+from optim_factories.core.update import LibraryKernel, Update
+from optim_factories.runtime.runners import triton
+from optim_factories.runtime.runners.base import Runner
+from optim_factories.runtime.runners.foreach import Foreach
+from optim_factories.runtime.runners.stacked import Compiled, Eager
+from optim_factories.runtime.runners.te_adam import TEAdam
+from optim_factories.runtime.runners.torch_kernels import TorchKernels
+from optim_factories.runtime.runners.vendors import Vendor
+from optim_factories.runtime.sharding import local
+from optim_factories.runtime.slots import LOW_PRECISION, working_device, working_dtype
+
+COMPILE_FROM = 4_000_000
+"""Parameters. From here compiling saves 1 to 10 ms a step, which repays its 15 s or so within an ordinary run."""
+
+
+@dataclass(frozen=True)
+class _Case:
+    """What the choice depends on. The methods with a docstring are the conditions, in the manual's words."""
+
+    update: Update
+    param: Tensor
+    kernel: LibraryKernel | None
+    is_sparse: bool
+    is_large: bool
+
+    def asks_for_te_adam(self) -> bool:
+        """an Adam with `backend="te"`"""
+        return self.kernel is not None and (self.update.backend, self.kernel.class_name) == ("te", "FusedAdam")
+
+    def asks_for_a_library(self) -> bool:
+        """another library's `backend`"""
+        return self.kernel is not None and self.update.backend != "torch"
+
+    def suits_triton(self) -> bool:
+        """on a GPU or with `triton=True`, unless the update is `adafactor`, `cpu_adam` or has `by_shape`"""
+        update, param = self.update, self.param
+        if self._needs_torchs_kernel():
+            return False
+        if update.triton and not (param.is_cuda or param.is_meta or triton.is_interpreted()):
+            remedy = f"the parameters are on {param.device}; move them to a GPU, or for a test set TRITON_INTERPRET=1"
+            raise refusal("optimizer_fn.triton", True, remedy)
+        is_wanted = param.is_cuda and not self._names_a_kernel() if update.triton is None else update.triton
+        # A tensor subclass, such as a quantized weight, has no plain address.
+        has_address = type(local(param)) in (Tensor, torch.nn.Parameter) and not param.is_meta
+        is_covered = has_address and param.dtype in triton.DTYPES and not (update.by_shape or update.on_host)
+        return is_wanted and is_covered and triton.works_on(param.device)
+
+    def suits_torchs_kernel(self) -> bool:
+        """the Adams and `sgd`, unless `compile=True`, or master weights on a CPU from 4M parameters"""
+        # torch's kernels take one dtype, and the casts around them cost more than the update.
+        needs_casts = working_dtype(self.update, self.param) != self.param.dtype
+        compiles = self.update.compile or (needs_casts and self._repays_compiling() and not self._names_a_kernel())
+        return self.kernel is not None and (self._needs_torchs_kernel() or not compiles)
+
+    def suits_foreach(self) -> bool:
+        """on a GPU or with `foreach=True`, unless the update is `adafactor` or has `by_shape`"""
+        by_default = working_device(self.update, self.param).type != "cpu" and not self.update.compile
+        return not self.update.by_shape and (by_default if self.update.foreach is None else self.update.foreach)
+
+    def suits_compiling(self) -> bool:
+        """from 4M parameters or with `compile=True`, except Muon's matrices"""
+        return self._repays_compiling() if self.update.compile is None else self.update.compile
+
+    def is_any(self) -> bool:
+        """otherwise"""
+        return True
+
+    def _needs_torchs_kernel(self) -> bool:
+        return self.is_sparse or self.param.is_complex() or working_dtype(self.update, self.param) in LOW_PRECISION
+
+    def _names_a_kernel(self) -> bool:
+        update = self.update
+        return bool(update.capturable) or any(
+            each is not None for each in (update.fused, update.foreach, update.compile)
+        )
+
+    def _repays_compiling(self) -> bool:
+        has_no_better = working_device(self.update, self.param).type == "cpu" or self.update.by_shape
+        return "compile" in self.update.runners and self.is_large and has_no_better
+
+
+CHOICES: tuple[tuple[Callable[[_Case], bool], type[Runner]], ...] = (
+    (_Case.asks_for_te_adam, TEAdam),
+    (_Case.asks_for_a_library, Vendor),
+    (_Case.suits_triton, triton.Triton),
+    (_Case.suits_torchs_kernel, TorchKernels),
+    (_Case.suits_foreach, Foreach),
+    (_Case.suits_compiling, Compiled),
+    (_Case.is_any, Eager),
+)
+
+
+class Runners:
+    """One optimizer's runners, each made when it is first chosen."""
+
+    def __init__(self, count_parameters: Callable[[], int]) -> None:
+        self._count_parameters = functools.cache(count_parameters)
+        self._made: dict[tuple, Runner] = {}
+
+    def choose(self, update: Update, param: Tensor, is_sparse: bool = False) -> Runner:
+        kernel = None if modifiers_of(update) else update.library_kernel()
+        for modifier in modifiers_of(update):
+            for remedy in modifier.problems():  # someone may have written the option into a group
+                raise refusal(f"optimizer_fn.{modifier.option}", True, remedy)
+        has_torchs_kernel = kernel is not None and update.backend == "torch"
+        if is_sparse and not (update.accepts_sparse and has_torchs_kernel):
+            remedy = "it cannot use sparse gradients; build the embedding with sparse=False, or use sgd"
+            raise refusal("optim", update.name, remedy)
+        if param.is_complex() and not has_torchs_kernel:
+            raise refusal("optim", update.name, "it cannot update complex parameters; use a plain adam, adamw or sgd")
+        case = _Case(update, param, kernel, is_sparse, self._count_parameters() >= COMPILE_FROM)
+        cls = next(cls for holds, cls in CHOICES if holds(case))
+        options = (update.foreach, update.fused, kernel and (kernel.class_name, *kernel.constructor.items()))
+        if (key := (cls, param.device, param.dtype, options)) not in self._made:
+            self._made[key] = cls(update, param)
+        return self._made[key]

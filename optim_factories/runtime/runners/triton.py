@@ -1,0 +1,226 @@
+"""Runs each pass as one Triton launch over all of a batch's tensors."""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import os
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optim_factories.core.declarations import MASTER
+from optim_factories.core.log import warn_once
+from optim_factories.core.update import Pass, Update, gradient_squares
+from optim_factories.runtime.batch import Batch
+from optim_factories.runtime.program import GRAD, WEIGHTS, Bound, Program, bind
+from optim_factories.runtime.runners.foreach import Foreach
+from optim_factories.runtime.runners.torch_kernels import same_dense_layout
+from optim_factories.runtime.runners.triton_source import function_of
+from optim_factories.runtime.sharding import Sharding
+
+BLOCK = 2048
+WARPS = 8
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MOST_TABLES = 1024
+_is_right: dict[Hashable, bool] = {}
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def works_on(device: torch.device) -> bool:
+    """Tells whether Triton runs on this device, by trying the gradient norm."""
+    ones = [torch.ones(1, device=device)]
+    batch = Batch(Update(), Sharding(), 0, [0], ones, [{}], ones, ones)
+    return Triton(batch.update, ones[0]).is_right(batch, bind(batch, Pass(gradient_squares)))
+
+
+def constants(program: Program, dtypes: tuple[torch.dtype, ...], master: bool, aligned: bool) -> dict[str, Any]:
+    """Returns all that a compiled kernel depends on. `dtypes` are the weights', the gradient's and the last state's."""
+    import triton.language as tl
+
+    param, grad, last = (getattr(tl, str(dtype).removeprefix("torch.")) for dtype in dtypes)
+    return {
+        "KERNEL": function_of(program),
+        "PARAM": param,
+        "GRAD": grad,
+        "LAST": last,
+        "STATES": program.columns - 2,
+        "MASTER": int(master),
+        "WRITES": sum(1 << column for column in program.writes),
+        "ALIGNED": aligned,
+        "FACTORS": program.factors,
+        "SUMS": program.terms,
+        "BLOCK": BLOCK,
+    }
+
+
+@dataclass
+class _Table:
+    sizes: list[int]
+    owners: Tensor
+    """For each block, the tensor that it is part of."""
+    addresses: list[list[int]]
+    rows: Tensor
+    aligned: bool
+
+
+def _upload(values: Tensor, device: torch.device) -> Tensor:
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
+class Triton(Foreach):
+    """A program that Triton cannot run, or runs wrongly, goes to torch's foreach operations with a warning."""
+
+    description = "a Triton kernel"
+
+    def __init__(self, update: Update, param: Tensor) -> None:
+        self._device, self._one = param.device, torch.ones(1, dtype=torch.float32, device=param.device)
+        self._tables: dict[Hashable, _Table] = {}
+
+    @functools.cached_property
+    def _kernels(self) -> Any:
+        return importlib.import_module(f"{__package__}.triton_kernels")
+
+    def grad_squares(self, batch: Batch) -> Tensor:
+        return self._launch(batch, bind(batch, Pass(gradient_squares)), None)[1].sum()
+
+    def run(self, batch: Batch, bound: Bound, scale: Tensor | None) -> list[Tensor]:
+        return self._run(batch, bound, scale) if self.is_right(batch, bound) else super().run(batch, bound, scale)
+
+    def is_right(self, batch: Batch, bound: Bound) -> bool:
+        """Tells whether the program gives torch's results on small tensors of the batch's dtypes. It is tried once."""
+        if (key := (bound.program, self._device, _dtypes_of(batch), bool(batch.masters))) not in _is_right:
+            try:
+                for ours, torchs in zip(*(_trial(run, batch, bound) for run in (self._run, super().run)), strict=True):
+                    tolerance = max(1e-4, 2 * torch.finfo(ours.dtype).eps)
+                    # A sign may flip where its argument is rounding noise.
+                    if (wrong := 1 - ours.isclose(torchs, tolerance, tolerance, True).float().mean().item()) > 1e-3:
+                        raise ArithmeticError(f"a test update differs from torch's in {wrong:.0%} of a tensor")
+                _is_right[key] = True
+            except Exception as error:  # Triton is missing, or its compiler or driver fails in any of many ways
+                cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+                warn_once(f"Triton is not usable on {self._device} ({cause}); using torch's operations.")
+                _is_right[key] = False
+        return _is_right[key]
+
+    def _run(self, batch: Batch, bound: Bound, scale: Tensor | None) -> list[Tensor]:
+        table, partial = self._launch(batch, bound, scale)
+        if not (terms := partial.shape[1]):
+            return []
+        sums = partial.new_zeros(len(table.sizes), terms)
+        if len(table.owners):
+            with self._on_device():
+                add_up = self._kernels.sum_per_tensor[tuple(sums.shape)]
+                add_up(partial, table.rows, sums, table.rows.shape[1], terms, BLOCK)
+        return list(sums.unbind(1))
+
+    def _launch(self, batch: Batch, bound: Bound, scale: Tensor | None) -> tuple[_Table, Tensor]:
+        """Runs the program on every block, and returns each block's sums."""
+        program, factors, scalars, _ = bound
+        with self._located(batch, program) as table, self._on_device():
+            partial = self._one.new_empty(len(table.owners), program.terms)
+            if len(table.owners):
+                self._kernels.run_pass[(len(table.owners),)](
+                    table.rows,
+                    table.owners,
+                    self._one if scale is None else scale.to(self._device, torch.float32).reshape(1),
+                    torch.stack(factors, dim=1).float() if factors else self._one,
+                    (*map(float, scalars), 0.0),  # never an empty tuple, nor an int, which would compile anew for 1
+                    partial if program.terms else self._one,
+                    **constants(program, _dtypes_of(batch), bool(batch.masters), table.aligned),
+                    num_warps=WARPS,
+                )
+        if WEIGHTS in program.writes:
+            torch.autograd.graph.increment_version(batch.weights)  # writes through raw addresses go unseen
+        return table, partial
+
+    def _on_device(self) -> contextlib.AbstractContextManager:
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _located(self, batch: Batch, program: Program) -> Iterator[_Table]:
+        """Yields the table of the tensors' addresses. They are read at each step, as a stale one corrupts memory."""
+        if (known := batch.memo.get("table")) is not None:
+            yield known
+            return
+        columns = list(filter(None, (batch.weights, batch.grads, *batch.buffers.values(), batch.masters)))
+        if all(all(map(Tensor.is_contiguous, column)) for column in columns):
+            batch.memo["table"] = self._table(batch, columns)
+            yield batch.memo["table"]
+            return
+        odd = [index for index, tensors in enumerate(zip(*columns, strict=True)) if not same_dense_layout(*tensors)]
+        dense = [list(column) for column in columns]
+        for tensors, index in itertools.product(dense, odd):
+            tensors[index] = tensors[index].contiguous()
+        yield self._table(batch, dense)
+        for column, index in itertools.product(range(len(columns)), odd):
+            if column != GRAD and program.writes and dense[column][index] is not columns[column][index]:
+                columns[column][index].copy_(dense[column][index])
+
+    def _table(self, batch: Batch, columns: list[list[Tensor]]) -> _Table:
+        key = (batch.group, batch.positions[0])
+        sizes, addresses = list(map(Tensor.numel, columns[0])), [list(map(Tensor.data_ptr, each)) for each in columns]
+        known = self._tables.get(key)
+        if known is not None and (known.sizes, known.addresses) == (sizes, addresses):
+            return known
+        blocks = (torch.tensor(sizes, device="cpu") + BLOCK - 1) // BLOCK
+        if known is not None and known.sizes == sizes:
+            owners = known.owners
+        else:
+            owners = _upload(torch.repeat_interleave(blocks).int(), self._device)
+        rows = torch.tensor([sizes, (blocks.cumsum(0) - blocks).tolist(), *addresses], device="cpu").T.contiguous()
+        aligned = not (rows[rows[:, 0] > 0, 2:] % 16).any()
+        if len(self._tables) >= _MOST_TABLES:
+            self._tables.clear()
+        self._tables[key] = _Table(sizes, owners, addresses, _upload(rows, self._device), aligned)
+        return self._tables[key]
+
+    def _stack(self, tensors: list[Tensor]) -> Tensor:
+        if tensors[0].ndim:
+            return super()._stack(tensors)
+        return self._move_numbers(tensors, self._one.new_empty(len(tensors)), store=False)
+
+    def _unstack(self, stacked: Tensor, tensors: list[Tensor]) -> None:
+        if tensors[0].ndim:
+            super()._unstack(stacked, tensors)
+        else:
+            self._move_numbers(tensors, stacked.float().reshape(len(tensors)).contiguous(), store=True)
+
+    def _move_numbers(self, tensors: list[Tensor], values: Tensor, store: bool) -> Tensor:
+        """Copies between numbers and a vector in one launch, where torch takes one for every hundred or so."""
+        addresses = _upload(torch.tensor(list(map(Tensor.data_ptr, tensors)), device="cpu"), self._device)
+        with self._on_device():
+            self._kernels.move_numbers[(len(tensors),)](addresses, values, store, num_warps=1)
+        return values
+
+
+def _dtypes_of(batch: Batch) -> tuple[torch.dtype, ...]:
+    """Returns the dtypes that can differ from fp32. The last state may be the direction of a MatrixPass."""
+    last_state = [column[0].dtype for column in batch.buffers.values()][-1:] or [torch.float32]
+    return batch.weights[0].dtype, batch.grads[0].dtype, *last_state
+
+
+def _trial(run: Callable[..., list[Tensor]], batch: Batch, bound: Bound) -> list[Tensor]:
+    """Runs the program on two random tensors, each one block and part of the next. Returns all that it gives."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(like: Tensor, shape: tuple[int, ...] = (48, 64), lowest: float = -1.0) -> Tensor:
+        return torch.empty(shape, device="cpu").uniform_(lowest, 1.5, generator=generator).to(like.device, like.dtype)
+
+    weights, grads = ([draw(column[0]), draw(column[0])] for column in (batch.weights, batch.grads))
+    columns = {name: [draw(column[0], lowest=0.1) for _ in weights] for name, column in batch.buffers.items()}
+    if batch.masters:
+        columns[MASTER] = [weight.float() for weight in weights]
+    small = Batch(batch.update, Sharding(), -1, [0, 1], weights, [{}, {}], weights, grads, batch.slots, columns)
+    # The step's own numbers, such as a rate of 0, could hide a fault.
+    scalars = tuple(0.9 - index / (len(bound.scalars) + 1) / 2 for index in range(len(bound.scalars)))
+    bound = bound._replace(factors=[draw(factor, (2,), 0.5) for factor in bound.factors], scalars=scalars)
+    sums = run(small, bound, torch.full((), 0.5, device=batch.device))
+    return [*weights, *itertools.chain(*columns.values()), *(total / weights[0].numel() for total in sums)]

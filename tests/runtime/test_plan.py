@@ -1,0 +1,50 @@
+"""A step is planned once, and again when something that the plan relied on has changed."""
+
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+from support.nets import assert_same, drive, tensors
+
+import optim_factories as of
+from optim_factories.runtime import plan
+
+CHANGES = {
+    "an option": lambda model, optimizer: optimizer.param_groups[0].update(master_weights=True),
+    "the order": lambda model, optimizer: optimizer.param_groups[0]["params"].reverse(),
+    "a dtype": lambda model, optimizer: setattr(model[0], "data", model[0].data.double()),
+    "strides": lambda model, optimizer: setattr(model[0], "data", model[0].data.T.contiguous().T),
+    "a state": lambda model, optimizer: optimizer.state[model[1]].clear(),
+    "a state's dtype": lambda model, optimizer: optimizer.state[model[1]].update(
+        {key: value.double() for key, value in optimizer.state[model[1]].items()}
+    ),
+}
+
+
+@pytest.mark.container
+@pytest.mark.parametrize("make", [of.adamw, of.lamb, lambda **options: of.sgd(momentum=0.9, **options)])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_planned_for_once_and_gives_what_planning_every_step_gives(make, change, monkeypatch):
+    def run():
+        model = tensors((4, 3), (4, 3), (5, 2))
+        optimizer, scheduler = of.build(make(weight_decay=0.1, lr_scheduler=of.linear()), model, 6)
+        drive(model, optimizer, scheduler, range(3))
+        change(model, optimizer)
+        return drive(model, optimizer, scheduler, range(3, 6))
+
+    with mock.patch.object(plan.Planner, "_plan", autospec=True, side_effect=plan.Planner._plan) as planning:
+        planned = run()
+    monkeypatch.setattr(plan, "guard_of", lambda _: lambda *_: False)
+    assert_same(planned, run())
+    assert planning.call_count == 2
+
+
+def test_a_plan_keeps_no_gradient_or_state_alive():
+    model = tensors((4, 3))
+    drive(model, optimizer := of.build_optimizer(of.lion(), model))
+    held = [weakref.ref(tensor) for tensor in (model[0].grad, *optimizer.state[model[0]].values())]
+    optimizer.zero_grad()
+    optimizer.state.clear()
+    gc.collect()
+    assert [each() for each in held] == [None] * 3
