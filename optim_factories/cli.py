@@ -18,9 +18,8 @@ from optim_factories.core.files import absolute
 from optim_factories.factories.saving import save_config
 from optim_factories.factories.selection import Selected, nemo_recipe, select
 from optim_factories.preflight.explain import explain
-from optim_factories.preflight.listing import factory_rows
 from optim_factories.preflight.plot import plot
-from optim_factories.preflight.render import table
+from optim_factories.preflight.render import factory_rows, table
 from optim_factories.preflight.validate import inspect_config
 from optim_factories.sweeps.compare import Comparison, compare
 from optim_factories.sweeps.grid import grid_from, tasks_from

@@ -16,12 +16,14 @@ import optim_factories as of
 from optim_factories.cli import app
 from optim_factories.factories.compose import SharedOptions
 from optim_factories.factories.selection import load_section
-from optim_factories.preflight.listing import factory_rows
+from optim_factories.preflight.render import factory_rows
+from optim_factories.runtime.runners.choice import CHOICES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EVERY_SCHEDULE = {"warmup_steps", "warmup_ratio", "max_steps", "tokens_per_step", "interval", "frequency", "monitor"}
 EVERY_SCHEDULE |= {"start_step"}
-LEFT_OUT = {"optimizer": SharedOptions.__annotations__, "schedule": EVERY_SCHEDULE, "NeMo's name": (), "preset": ()}
+EVERY_OPTIMIZER = {*SharedOptions.__annotations__, "cautious_decay"}
+LEFT_OUT = {"optimizer": EVERY_OPTIMIZER, "schedule": EVERY_SCHEDULE, "NeMo's name": (), "preset": ()}
 
 
 def shown(parameter):
@@ -127,3 +129,11 @@ def test_the_jobs_help_and_page_describe_its_arguments():
     assert shown == list(inspect.signature(of.train).parameters)
     manual = (ROOT / "docs/experiments.md").read_text() + (ROOT / "docs/optimizers.md").read_text()
     assert [name for name in shown if f"`{name}`" not in manual] == []
+
+
+def test_the_table_of_runners_is_the_codes():
+    text = (ROOT / "docs/optimizers.md").read_text().partition("| when | the runner |\n|---|---|\n")[2]
+    said = [line.split("|")[2].strip() for line in text.partition("\n\n")[0].splitlines()]
+    libraries = {"TEAdam": "Transformer Engine's Adam", "Vendor": "that library's optimizer"}
+    libraries["TorchKernels"] = "torch's own kernel"
+    assert said == [libraries.get(runner.__name__) or runner.description for _, runner in CHOICES]

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 
 def attach_grad(param: Tensor, grad: Tensor) -> None:
-    """`param.grad = grad`, for a gradient of any dtype.
+    """Sets `param.grad` to a gradient of any dtype.
 
     From 2.10, `grad_dtype` allows that, but it cannot be unset, and then outlives a cast of the parameter.
     """
@@ -32,7 +32,7 @@ def guard_of(tensors: list[Tensor]) -> Callable[..., bool]:
 
 @functools.cache
 def has_fast_bf16(device: torch.device) -> bool:
-    """Without bf16 units, a CPU emulates bf16 products at a fraction of fp32's speed."""
+    """Tells whether the device has bf16 units. Without them, bf16 products are far slower than fp32's."""
     if device.type != "cpu":
         return True
     if platform.machine().lower() in ("x86_64", "amd64"):

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable)
 class Call:
     target: Callable
     arguments: dict[str, Any]
-    """With the target's defaults filled in."""
+    """The arguments, with the target's defaults filled in."""
 
     @property
     def module(self) -> str:
@@ -34,7 +34,7 @@ class Call:
 
 
 def cached(function: Function) -> Function:
-    """`functools.cache`, for a function of a class: mypy takes some classes for unhashable."""
+    """Caches a function of a class. mypy would refuse `functools.cache`, taking some classes for unhashable."""
     return cast(Function, functools.cache(function))
 
 
@@ -43,7 +43,7 @@ def is_config(value: object) -> bool:
 
 
 def is_a(subject: object, class_name: str) -> bool:
-    """For an object or its config. By name, so that checking imports no more than the recipe did."""
+    """Tells whether an object, or what a config builds, has a class of that name. It imports nothing."""
     cls = getattr(subject, "__fn_or_cls__", type(subject))
     return any(base.__name__ == class_name for base in getattr(cls, "__mro__", ()))
 

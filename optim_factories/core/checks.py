@@ -79,12 +79,12 @@ def sequence(check: Check, example: str) -> Callable[[object], tuple]:
 
 
 def precision(value: object) -> str:
-    """Lightning's and NeMo's spellings, as bf16, fp16 or fp32."""
+    """Turns Lightning's and NeMo's spellings of a precision into bf16, fp16 or fp32."""
     return _PRECISIONS[choice(*_PRECISIONS)(value if isinstance(value, str) else shown(value))]
 
 
 def records(kind: type, factory: str) -> Check:
-    """For a list of small dataclasses, each given as a config, an object or a mapping."""
+    """Returns the check of a list of small dataclasses, each given as a config, an object or a mapping."""
 
     def check(items: object) -> tuple:
         if isinstance(items, str) or not isinstance(items, Sequence):
@@ -152,7 +152,7 @@ def _unless_none(check: Check) -> Check:
 
 
 def without_none(annotation: object) -> object | None:
-    """X of `X | None`, and None for any other annotation."""
+    """Returns the X of `X | None`, and None for any other annotation."""
     if typing.get_origin(annotation) in (Union, types.UnionType):
         others = [each for each in typing.get_args(annotation) if each is not type(None)]
         return others[0] if len(others) == 1 else None
@@ -177,12 +177,12 @@ def annotations_of(owner: Callable) -> Mapping[str, Any]:
 
 @cached
 def checks_of(owner: Callable) -> Mapping[str, Check]:
-    """By name, for a function's arguments or a dataclass's fields."""
+    """Returns the checks of a function's arguments or a dataclass's fields, by name."""
     return {name: check for name, annotation in annotations_of(owner).items() if (check := check_of(annotation))}
 
 
 def check_fields(values: Mapping[str, Any], prefix: str, report: Report, checks: Mapping[str, Check]) -> Values:
-    """The values in their proper types. A bad one is reported and left out; a name with no check passes as it is."""
+    """Returns the values in their proper types. A bad one is reported and left out."""
     checked = {}
     for name, value in values.items():
         try:
@@ -196,7 +196,7 @@ def check_fields(values: Mapping[str, Any], prefix: str, report: Report, checks:
 
 
 def check_value(field: str, value: object, annotation: object, report: Report) -> Any:
-    """The value in its proper type, or None after reporting it."""
+    """Returns the value in its proper type, or None after reporting it."""
     check = check_of(annotation)
     return check_fields({field: value}, "", report, {field: check} if check else {}).get(field)
 

@@ -24,7 +24,7 @@ class Rate:
         rate = float(self.schedule.warmup_share(t, self.span) * self.schedule.rate(t, self.span))
         if 0 <= rate < math.inf:
             return rate
-        if step == self.run_steps:  # schedulers ask for this step after the last update, and nothing uses it
+        if self.run_steps and step >= self.run_steps:  # schedulers ask once more after the last update
             return 0.0
         raise refusal("lr_scheduler", self.schedule.name, f"it gives update {step} the rate {rate:g}; correct `rate`")
 

@@ -48,6 +48,8 @@ def refusal(field: str, value: object, remedy: str) -> OptimConfigError:
 
 @dataclass
 class Report:
+    """Gathers problems and warnings, so that the user sees all of them at once."""
+
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -60,7 +62,7 @@ class Report:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """A refusal ends the block, and its problems join the report."""
+        """Catches a refusal in the block, and adds its problems to the report."""
         try:
             yield
         except OptimConfigError as error:
@@ -71,14 +73,14 @@ class Report:
             raise OptimConfigError(*self.problems)
 
     def conclude(self) -> None:
-        """Raise the problems, or else log the warnings."""
+        """Raises the problems, or else logs the warnings."""
         self.raise_problems()
         for message in self.warnings:
             logger.warning(message)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest known names, or all of them when none is near."""
+    """Returns a sentence that names the nearest known names, or all of them when none is near."""
     names, name = sorted(known), name[:_LONGEST_VALUE].lower()
     near = difflib.get_close_matches(name, names, n=3) or [each for each in names if name and name in each][:3]
     return f"did you mean {' or '.join(near)}?" if near else f"choose from {', '.join(names)}"

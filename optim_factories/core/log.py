@@ -41,7 +41,7 @@ def same_value(old: object, new: object) -> bool:
 
 
 def log_resume_changes(*pairs: tuple[Mapping[str, object], Mapping[str, object]]) -> None:
-    """One line with every value that differs between a (saved, configured) pair."""
+    """Logs one line with every value that differs between a (saved, configured) pair."""
     changes = dict.fromkeys(
         f"{key} {_shown(saved[key])} -> {_shown(value)}"
         for saved, configured in pairs

@@ -68,11 +68,8 @@ def resolve_megatron(config: object, report: Report) -> OptimizerSettings:
     values = check_fields(call.arguments, PREFIX, report, CHECKS)
     kind = values["optimizer"]
     if kind not in _NAMES:
-        report.error(
-            PREFIX + "optimizer",
-            kind,
-            "Megatron has only 'adam' and 'sgd'; select another by its factory, as in optim=muon",
-        )
+        remedy = "Megatron has only 'adam' and 'sgd'; select another by its factory, as in optim=muon"
+        report.error(PREFIX + "optimizer", kind, remedy)
     if kind == "sgd" and values.get("use_distributed_optimizer"):
         report.error(PREFIX + "use_distributed_optimizer", True, "Megatron shards only Adam's state; set it to False")
     if values.get("bf16") and values.get("fp16"):
@@ -96,19 +93,17 @@ def resolve_megatron(config: object, report: Report) -> OptimizerSettings:
     options["precision"] = precision_of(values)
     if values.get("fp16"):
         options |= {key: values.get(key) for key in LOSS_SCALE_DEFAULTS}
-    decay = {"decoupled_weight_decay": options.get("decoupled_weight_decay")}
     twin = mirror_of("torch", "SGD" if kind == "sgd" else "Adam")
-    return OptimizerSettings(
-        _NAMES.get(kind, _NAMES["adam"]), options, twin.from_group(decay) if twin else None, "megatron"
-    )
+    update = twin.from_group({"decoupled_weight_decay": options.get("decoupled_weight_decay")}) if twin else None
+    return OptimizerSettings(_NAMES.get(kind, _NAMES["adam"]), options, update, "megatron")
 
 
 def precision_of(values: Mapping[str, Any]) -> str:
-    return "bf16" if values.get("bf16") else "fp16" if values.get("fp16") else "fp32"
+    return next((name for name in ("bf16", "fp16") if values.get(name)), "fp32")
 
 
 def check_against_plugin(options: Mapping[str, Any], plugin: Mapping[str, Any], report: Report) -> None:
-    """Report what `MegatronMixedPrecision` would overwrite. `plugin` has `precision` and the loss-scale fields."""
+    """Reports what `MegatronMixedPrecision` would overwrite. `plugin` has its precision and loss scaling."""
     if options.get("precision", plugin["precision"]) != plugin["precision"]:
         report.error(
             "precision",

@@ -24,6 +24,8 @@ Path = Literal["pytorch", "megatron"]
 
 @dataclass(frozen=True)
 class Settings:
+    """All that a config says, checked."""
+
     path: Path
     optimizer: OptimizerSettings
     schedule: ScheduleSettings
@@ -40,7 +42,7 @@ class Settings:
 
 
 def resolve(config: object, report: Report, step_size: StepSize = None) -> Settings:
-    """Read an optimizer config or built module, ours or NeMo's. Use the result only if `report` has no problems."""
+    """Reads an optimizer config or built module, ours or NeMo's. The result holds if `report` has no problems."""
     call = read_call(config)
     root = dict(call.arguments)
     if "optimizer_fn" not in root and "config" not in root:

@@ -24,10 +24,10 @@ class Span:
     floor: float
     warmup: int
     length: int
-    """0 if it is not known, which only a schedule that needs none will see."""
+    """The number of steps, or 0 if it is not known, which only a schedule that needs none will see."""
 
     def between(self, share: float) -> float:
-        """The rate that lies this share of the way from the floor to the peak."""
+        """Returns the rate that lies this share of the way from the floor to the peak."""
         return between(self.floor, self.peak, share)
 
     def check_fits(self, name: str, value: object, steps: int) -> None:
@@ -42,13 +42,17 @@ def between(low: float, high: float, share: float) -> float:
 
 
 def progress(t: int, start: int, end: int) -> float:
-    """0 up to step `start`, 1 from step `end`, and a line between them."""
-    return 0.0 if t <= start else 1.0 if t >= end else (t - start) / (end - start)
+    """Returns 0 up to step `start`, 1 from step `end`, and a line between them."""
+    if t <= start:
+        return 0.0
+    return 1.0 if t >= end else (t - start) / (end - start)
 
 
 def remaining(shape: str, x: float) -> float:
-    """The share of a decay that is left at progress `x`."""
-    return 0.5 * (1 + math.cos(math.pi * x)) if shape == "cosine" else 1 - (math.sqrt(x) if shape == "1-sqrt" else x)
+    """Returns the share of a decay that is left at progress `x`."""
+    if shape == "cosine":
+        return 0.5 * (1 + math.cos(math.pi * x))
+    return 1 - (math.sqrt(x) if shape == "1-sqrt" else x)
 
 
 def share_of(length: int, ratio: float) -> int:
@@ -57,12 +61,12 @@ def share_of(length: int, ratio: float) -> int:
 
 
 def instead_of(option: str) -> Any:
-    """A ratio that gives the same length as `option`."""
+    """Declares a ratio that gives the same length as `option`."""
     return field(default=None, metadata={"instead_of": option})
 
 
 def in_tokens(option: str) -> Any:
-    """`option` in tokens. By the time that a schedule is used, it has been turned into steps."""
+    """Declares an option that gives `option` in tokens. It is turned into steps before the schedule is used."""
     return field(default=None, kw_only=True, metadata={"instead_of": option, "tokens": True})
 
 
@@ -90,7 +94,7 @@ class Schedule(Definition):
     monitor: str = "val_loss"
 
     def rate(self, t: int, span: Span) -> float:
-        """The rate of update `t`, counted from 0. The warm-up's share multiplies it."""
+        """Returns the rate of update `t`, counted from 0. The warm-up's share multiplies it."""
         raise NotImplementedError
 
     def warmup_share(self, t: int, span: Span) -> float:
@@ -108,18 +112,18 @@ class Schedule(Definition):
         """Raises OptimConfigError if the options do not fit the run."""
 
     def facts(self, span: Span) -> dict[str, object]:
-        """The settled values, in plain types: what `explain` shows and a checkpoint records."""
+        """Returns the settled values, in plain types: what `explain` shows and a checkpoint records."""
         own = (each for each in dataclasses.fields(self) if each.name not in Schedule.__dataclass_fields__)
         facts = {each.name: getattr(self, each.name) for each in own if "instead_of" not in each.metadata}
         facts |= {"min_lr": span.floor} if "min_lr" in facts else {}
         return facts | ({"max_steps": span.length} if self.needs_length else {})
 
     def key_steps(self, span: Span) -> dict[int, str]:
-        """Steps that `explain` lists, with a note for each."""
+        """Returns the steps that `explain` lists, with a note for each."""
         return {}
 
     def in_steps(self, to_steps: Callable[[str, int], int]) -> "Schedule":
-        """With every length in tokens replaced by `to_steps(field, tokens)`."""
+        """Returns the schedule with every length in tokens replaced by `to_steps(field, tokens)`."""
         changes: dict[str, Any] = {}
         for each in dataclasses.fields(self):
             if each.metadata.get("tokens") and (tokens := getattr(self, each.name)) is not None:
@@ -129,12 +133,12 @@ class Schedule(Definition):
         return dataclasses.replace(self, **changes)
 
     def problems(self) -> Iterator[tuple[str, str]]:
-        """(option, remedy) for each option that does not fit the others."""
+        """Yields (option, remedy) for each option that does not fit the others."""
         return given_twice(self)
 
 
 def given_twice(options: Any) -> Iterator[tuple[str, str]]:
-    """Of a dataclass: the fields that are set although one that they stand in for is too."""
+    """Yields a problem for each field of a dataclass that is set together with one that it stands in for."""
     first: dict[str, str] = {}
     for each in sorted(dataclasses.fields(options), key=lambda each: "instead_of" in each.metadata):
         if getattr(options, each.name) not in (None, each.default):

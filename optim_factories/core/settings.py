@@ -25,7 +25,7 @@ _BETAS_CHECK = {"betas": sequence(check_of(Beta) or float, "[0.9, 0.95]")}
 class OptimizerSettings:
     name: str
     options: Mapping[str, Any]
-    """The usable ones, as torch's groups hold them."""
+    """The options that passed their checks, as torch's groups hold them."""
     update: Update | None = None
     """None if the arithmetic is not known here."""
     backend: str = "its own"
@@ -54,9 +54,9 @@ class OptimizerSettings:
 class ScheduleSettings:
     name: str
     options: Mapping[str, Any]
-    """Only those that are set."""
+    """The options that are set."""
     shape: Schedule | None = None
-    """With every length in steps. None if it is not usable, waits for the run's batch, or is not one of ours."""
+    """The schedule, in steps. None if it is not usable, waits for the run's batch, or is not one of ours."""
     foreign: Any = None
     """The `lr_scheduler` itself, when it is not one of ours."""
 
@@ -96,7 +96,7 @@ def resolve_optimizer(optimizer_fn: object, report: Report) -> OptimizerSettings
 
 
 def resolve_options(call: Call, report: Report) -> OptimizerSettings:
-    """From a call of one of our optimizer targets."""
+    """Reads the settings from a call of one of our optimizer targets."""
     cls: Any = call.definition
     singles, given = cls.beta_names(), dict(call.arguments)
     # A config holds its betas in one spelling and leaves the other None, as an override.
@@ -169,7 +169,7 @@ def _resolve_our_schedule(call: Call, report: Report, step_size: StepSize) -> Sc
 
 
 def warn_of_unset_warmup(schedule: ScheduleSettings, report: Report) -> None:
-    """For MegatronStrategy, where a recipe's warm-up is easily lost."""
+    """Warns of a schedule without a warm-up. It is for MegatronStrategy, where a recipe's is easily lost."""
     if schedule.shape is not None and not schedule.has_warmup:
         report.warn(
             f"The {schedule.name} schedule has no warm-up. Selecting a schedule replaces the recipe's whole schedule, "
@@ -178,13 +178,9 @@ def warn_of_unset_warmup(schedule: ScheduleSettings, report: Report) -> None:
 
 
 def step_size_in(data: object) -> StepSize:
-    """From one of NeMo's data modules or samplers, built or as a config."""
-    if getattr(data, "rampup_batch_size", None) or getattr(
-        getattr(data, "data_sampler", None), "rampup_batch_size", None
-    ):
+    """Reads the tokens per update from one of NeMo's data modules or samplers, built or as a config."""
+    if any(getattr(each, "rampup_batch_size", None) for each in (data, getattr(data, "data_sampler", None))):
         return "grows"
-    batch, length = (
-        getattr(data, "global_batch_size", None),
-        getattr(data, "seq_length", getattr(data, "seq_len", None)),
-    )
+    batch = getattr(data, "global_batch_size", None)
+    length = getattr(data, "seq_length", getattr(data, "seq_len", None))
     return batch * length if isinstance(batch, int) and isinstance(length, int) else None

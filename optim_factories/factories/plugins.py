@@ -62,9 +62,9 @@ def _prefer_own_arithmetic(cls: type[Update]) -> None:
     newer = itertools.takewhile(lambda owner: "library_kernel" not in vars(owner), cls.__mro__)
     members = {name for owner in newer if owner is not Update for name in vars(owner)}
     if "update" in members:
-        # Release 21cd714 left the family to a class that inherits its `update`, and its checkpoints hold that.
-        traits = {"library_kernel", "backends", "accepts_sparse", "fp32_state"}
-        for trait in (traits | {"family"} if "update" in vars(cls) else traits) - members:
+        # An inherited `update` keeps its family, which release 21cd714 wrote into checkpoints.
+        kept = vars(cls).keys() if "update" in vars(cls) else members | {"family"}
+        for trait in {"library_kernel", "backends", "accepts_sparse", "fp32_state", "family"} - kept:
             setattr(cls, trait, inspect.getattr_static(Update, trait))
 
 
@@ -108,7 +108,7 @@ def _path_of(value: object) -> str:
 
 @functools.cache
 def load_plugins() -> None:
-    """An entry point names a module that registers when it is imported, or a class."""
+    """Loads the installed plugins. Each names a class, or a module that registers when it is imported."""
     for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: (entry.name, entry.value)):
         try:
             loaded = entry.load()

@@ -87,6 +87,3 @@ def deepseek_v3_optim(
     ]
     schedule = phases(parts, warmup_steps=2000, max_tokens=14.8e12, tokens_per_step=tokens_per_step)
     return _adamw(megatron, precision, lr=2.2e-4, lr_scheduler=schedule)
-
-
-PRESETS = (pythia_160m_optim, olmo2_7b_optim, smollm2_135m_optim, llama2_7b_optim, deepseek_v3_optim)

@@ -39,6 +39,7 @@ _NOT_A_CLASS = (
     ". It returns a config, for of.build or of.attach; in AutoModel's YAML, the _target_ is "
     "optim_factories.AutoModelOptimizer"
 )
+_ABOVE_ANY_PEAK = 1e100
 _gathering: ContextVar[Report | None] = ContextVar("gathering", default=None)
 
 
@@ -149,4 +150,4 @@ def check_schedule(config: run.Config, report: Report) -> None:
 
 def _check_own_length(shape: Schedule, report: Report) -> None:
     if not (needs_length(shape) or (shape.awaits and getattr(shape, shape.awaits) is None)):
-        plan_curve(shape, sys.float_info.max, None, report)
+        plan_curve(shape, _ABOVE_ANY_PEAK, None, report)

@@ -19,7 +19,7 @@ class Layout:
 
 def _gate_and_projection(config: Any, rows: int, ranks: int) -> Parts:
     # Each tensor rank has its share of the gate, and then of the projection.
-    return (rows // 2, rows // 2) if config.gated_linear_unit else ()
+    return (rows // 2, rows // 2) if getattr(config, "gated_linear_unit", False) else ()
 
 
 def _keys_and_values(config: Any, rows: int, ranks: int) -> Parts:

@@ -48,7 +48,7 @@ class Adapter(OptimizerConfig):
 
 
 def _calling_recipe() -> Any:
-    """The YAML's `lr_scheduler` takes no `_target_`, and `build` is not given the recipe that holds it and the clip."""
+    """Finds the recipe on the stack. It holds the schedule and the clip, and `build` is not given it."""
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
     recipe: Any = next((caller for caller in callers if is_a(caller, "BaseRecipe")), None)
     if not hasattr(recipe, "max_grad_norm") or not is_a(recipe.cfg, "RecipeConfig"):
@@ -62,7 +62,7 @@ def _other_recipe(name: str) -> OptimConfigError:
 
 
 def _check_fits_stages(settings: Settings, report: Report) -> None:
-    """Each pipeline stage gets an optimizer of its own, which sees nothing of the others."""
+    """Reports what needs the whole model, since each pipeline stage gets an optimizer of its own."""
     remedy = "it needs the whole model, and a pipeline stage holds a part; set distributed.pp_size to 1"
     for name in ("param_rules", "layer_decay"):
         if value := getattr(settings.groups, name):

@@ -77,7 +77,7 @@ class _Carrier(bridge.OptimizerConfigOverrideProvider):
     sealed: _Sealed
 
     def build_config_overrides(self, context: Any) -> None:
-        """Bridge calls this just before it looks for `provide`, and does not say which container it trains."""
+        """Gives the container that is being trained its `provide`. Bridge calls this just before looking for that."""
         callers = (frame.f_locals.values() for frame, _ in traceback.walk_stack(None))
         containers = (value for values in callers for value in values if is_a(value, "ConfigContainer"))
         container = next((each for each in containers if each.optimizer is context.optimizer_config), None)
@@ -144,7 +144,7 @@ def _configure(config: object, container: Any, step_size: StepSize) -> Settings:
 
 
 def _was_derived(container: Any, name: str) -> bool:
-    """Bridge's own validation fills in the length."""
+    """Tells whether Bridge's own validation filled in this length."""
     lengths = (container.train.train_iters, container.train.train_samples, container.scheduler.max_steps)
     return name in ("lr_decay_iters", "lr_decay_samples") and getattr(container.scheduler, name) in lengths
 

@@ -14,7 +14,7 @@ from optim_factories.core.update import OPTIMIZERS
 
 
 def settle_clip(settings: Settings, field: str, hosts: float | None, is_default: bool) -> float | None:
-    """The gradient norm to clip at, or None. `hosts` is the value of the host's `field`; 0 and infinity mean none."""
+    """Returns the gradient norm to clip at, or None. `hosts` is the host's `field`; 0 and infinity mean none."""
     ours, theirs = settings.clip_grad, hosts if hosts and math.isfinite(hosts) else None
     if not settings.sets_clip:
         limit, cause = theirs, f"{field}={hosts} decides, since clip_grad is not set"
@@ -45,12 +45,12 @@ def check_runs_under_megatron(optimizer: OptimizerSettings, report: Report) -> N
 
 
 def unclipped(settings: Settings) -> Settings:
-    """For a host that does the clipping: it takes the norm anyway, to log it, and sees all stages of the model."""
+    """Leaves the clipping to a host, which takes the norm anyway and sees all stages of the model."""
     return replace(settings, clip_grad=None)
 
 
 def changed_fields(arguments: Any, names: Container[str]) -> dict[str, object]:
-    """Those of a dataclass's named fields that are not at their defaults."""
+    """Returns those of a dataclass's named fields that are not at their defaults."""
     changed = {}
     for field in dataclasses.fields(arguments):
         if field.name in names:

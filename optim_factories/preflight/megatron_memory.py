@@ -40,7 +40,7 @@ class Sizes:
 
 
 def sizes_of(strategy: Any, gpus: int | None) -> Sizes | str:
-    """Or the reason why the memory cannot be known."""
+    """Returns the strategy's parallel sizes, or the reason why the memory cannot be known."""
     if gpus is None:
         return "trainer.devices is not a number"
     if getattr(strategy, "fsdp", None) or getattr(strategy, "pipeline_model_parallel_layout", None):
@@ -78,7 +78,7 @@ def fullest_gpu(model: Skeleton, settings: Settings, trainer: Any, sizes: Sizes,
 
 
 def _layer_counts(strategy: Any, layers: int, stages: int) -> list[int]:
-    """By chunk, in the model's order. Chunk i is on stage i % stages."""
+    """Counts each chunk's layers, in the model's order. Chunk i is on stage i % stages."""
     chunks = (strategy.virtual_pipeline_model_parallel_size or 1) if stages > 1 else 1
     ends = {0: strategy.num_layers_in_first_pipeline_stage, stages - 1: strategy.num_layers_in_last_pipeline_stage}
     given = {stage: count for stage, count in ends.items() if count is not None}
@@ -107,14 +107,15 @@ def _stages(model: Skeleton, strategy: Any, stages: int) -> list[list[list[tuple
 def _buffers(
     chunk: list[tuple[Weight, Role]], model: Skeleton, settings: Settings, sizes: Sizes, precision: str
 ) -> tuple[list[_Held], list[_Held]]:
-    """The dense one, and that of experts that are spread over ranks."""
+    """Lays out the dense buffer, and that of experts that are spread over ranks."""
     buffers: tuple[list[_Held], list[_Held]] = [], []
     tied = sizes.stages > 1 and model.config.share_embeddings_and_output_weights
     for weight, role in chunk:
         is_expert = weight.expert is not None
         if weight.expert and weight.expert >= model.config.num_moe_experts // sizes.expert:
             continue
-        ranks = (sizes.expert_tensor if is_expert else sizes.tensor) if weight.split else 1
+        tensor_ranks = sizes.expert_tensor if is_expert else sizes.tensor
+        ranks = tensor_ranks if weight.split else 1
         widths = megatron_bytes(settings, precision, weight.shape, role.route)
         held = _Held(math.prod(weight.shape) // ranks, *widths, tied and "word_embeddings" in weight.name)
         buffers[is_expert and sizes.expert > 1].append(held)
@@ -133,7 +134,7 @@ def _bucket_size(trainer: Any, sizes: Sizes) -> int | None:
 
 
 def _buckets(held: list[_Held], size: int | None) -> Iterator[list[tuple[int, _Held]]]:
-    """Each one's parameters with their starts. Megatron fills them from the model's end."""
+    """Yields each bucket's parameters with their starts. Megatron fills them from the model's end."""
     bucket: list[tuple[int, _Held]] = []
     end = 0
     for each in reversed(held):
@@ -145,7 +146,8 @@ def _buckets(held: list[_Held], size: int | None) -> Iterator[list[tuple[int, _H
         if each.own_bucket or (size and end >= size):
             yield bucket
             bucket, end = [], 0
-    yield from [bucket] * bool(bucket)
+    if bucket:
+        yield bucket
 
 
 def _add_buffer(totals: list[int], held: list[_Held], bucket_size: int | None, pads_for_nccl: bool) -> None:

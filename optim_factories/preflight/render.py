@@ -1,5 +1,6 @@
-"""An explanation as text for the terminal."""
+"""Explanations and the list of factories, as text for the terminal."""
 
+import inspect
 import io
 import textwrap
 from bisect import bisect_left
@@ -12,6 +13,8 @@ from rich.console import Console
 from rich.table import Table
 
 from optim_factories.core.update import OPTIMIZERS
+from optim_factories.factories.plugins import load_plugins
+from optim_factories.factories.registry import FACTORIES
 
 WIDTH = 100
 _COLUMNS, _ROWS = 64, 8
@@ -21,6 +24,7 @@ _DECAY = {
     "decoupled": "decoupled decay: applied to the weights, outside the moments",
     "unknown": "decay as that optimizer defines it",
 }
+_KINDS = ("optimizer", "schedule", "NeMo's name", "preset", "part", "executor")
 _UNREMARKABLE = {"lr_mult": 1.0, "bias_lr_mult": 1.0, "weight_decay_shape": "linear"}
 
 
@@ -42,7 +46,7 @@ def render(explanation: dict[str, Any]) -> str:
         )
     if e.memory:
         sizes = ", ".join(f"{name} {_size(size)}" for name, size in e.memory.items())
-        where = " (host memory)" * (e.optimizer in OPTIMIZERS and OPTIMIZERS[e.optimizer].on_host)
+        where = " (host memory)" if e.optimizer in OPTIMIZERS and OPTIMIZERS[e.optimizer].on_host else ""
         parts.append(f"\nOptimizer state per rank{where}, {e.world_size} rank(s): {sizes}")
     parts += [f"\nwarning: {warning}" for warning in e.warnings]
     return "\n".join(part for part in parts if part)
@@ -72,6 +76,15 @@ def _group_rows(groups: list[dict[str, Any]]) -> list[tuple[str, ...]]:
         )
         for g in groups
     ]
+
+
+def factory_rows() -> dict[str, list[tuple[str, str, str]]]:
+    """Returns each factory's name, what it is and where it runs, by kind."""
+    load_plugins()
+    rows: dict[str, list[tuple[str, str, str]]] = {kind: [] for kind in _KINDS}
+    for name, (kind, where, factory) in FACTORIES.items():
+        rows[kind].append((name, (inspect.getdoc(factory) or "").partition("\n")[0].rstrip("."), where))
+    return rows | {"plugin": [("check_optim", "run.plugins=check_optim: the check at submission", "any executor")]}
 
 
 def table(headers: tuple[str, ...], rows: Sequence[Sequence[str]], width: int = WIDTH) -> str:

@@ -32,7 +32,7 @@ class Inspection:
 
 
 def validate(config: object, max_steps: int | None = None) -> list[str]:
-    """Raise OptimConfigError with every problem of a config or recipe, ours or NeMo's. Logs and returns warnings."""
+    """Raises OptimConfigError with every problem of a config or recipe. Logs and returns the warnings."""
     report = Report()
     inspect_config(config, max_steps, report)
     report.conclude()
@@ -42,7 +42,7 @@ def validate(config: object, max_steps: int | None = None) -> list[str]:
 def inspect_config(
     config: object, max_steps: int | None, report: Report, workers: Workers = "unknown", counts: bool = False
 ) -> Inspection:
-    """With `counts`, the model's sizes are wanted too, for which a tokenizer may be loaded."""
+    """Runs every check. With `counts` it finds the model's sizes too, for which it may load a tokenizer."""
     run = read_run(config, report)
     settings = resolve(run.optim, report, run.step_size)
     steps = check_length(max_steps, report) or run.max_steps
@@ -115,7 +115,7 @@ def _check_against_trainer(settings: Settings, run: Run, report: Report) -> None
             report.error("optim", optimizer.name, SHARDED_BY_FSDP)
     if _under_megatron(settings, run):
         if run.gradient_clip_val:
-            remedy = f"Megatron clips by optim.{'config.' * megatrons_own}clip_grad"
+            remedy = f"Megatron clips by {'optim.config.clip_grad' if megatrons_own else 'optim.clip_grad'}"
             report.error("trainer.gradient_clip_val", run.gradient_clip_val, remedy)
         return
     if run.gradient_clip_val and settings.clip_grad:

@@ -23,19 +23,19 @@ from optim_factories.groups.roles import entries_of, group_parameters
 
 
 def built(value: Any) -> Any:
-    """The object, whether it is given as a config or as itself."""
+    """Returns the object, whether it is given as a config or as itself."""
     return fdl.build(value) if isinstance(value, fdl.Buildable) else value
 
 
 def with_built_conditions(settings: Settings) -> Settings:
-    """A config may hold the user's conditions as configs of their own."""
+    """Builds the user's conditions, which a config may hold as configs of their own."""
     groups = settings.groups
     conditions = {name: built(getattr(groups, name)) for name in ("no_weight_decay_cond", "scale_lr_cond")}
     return replace(settings, groups=replace(groups, **conditions))
 
 
 def settings_to_build(config: object, report: Report, step_size: StepSize = None) -> Settings:
-    """For any host but Megatron."""
+    """Reads a config for any host but Megatron."""
     check_age("torch", report)
     settings = with_built_conditions(resolve(config, report, step_size))
     if settings.path == "megatron":
@@ -44,14 +44,15 @@ def settings_to_build(config: object, report: Report, step_size: StepSize = None
 
 
 def assemble_optimizer(model: nn.Module, settings: Settings, report: Report, empty_groups: bool = True) -> Optimizer:
-    """Concludes `report`. NeMo's own grouping can leave a group empty, which a flat checkpoint cannot hold."""
-    # Configuring and checking need no executor, and so do without the time that they take to import.
+    """Groups the model's parameters, and builds the optimizer. Concludes `report`."""
+    # Configuring and checking need no runner, and so do without the time that they take to import.
     from optim_factories.runtime.create import create_optimizer
     from optim_factories.runtime.external import create_external
     from optim_factories.runtime.group_settings import keep_peaks
 
     report.raise_problems()
     entries, foreign = entries_of(model), settings.optimizer.foreign
+    # NeMo's own grouping can leave a group empty, which a flat checkpoint cannot hold.
     groups = [group for group in group_parameters(model, entries, settings, report) if group["params"] or empty_groups]
     report.conclude()
     if isinstance(foreign, External):
@@ -78,7 +79,7 @@ def curve_per_update(settings: Settings, max_steps: object, report: Report) -> C
 
 
 def curve_of(settings: Settings, run_steps: int | None, report: Report, megatron: bool = False) -> Curve | None:
-    """The rate by update, for our schedules and NeMo's, with `frequency` taken into account."""
+    """Returns the rate by update, for our schedules and NeMo's, with `frequency` taken into account."""
     shape, frequency = settings.schedule.shape, settings.schedule.frequency
     if shape is None:
         curve = _nemo_curve(settings, run_steps, report, megatron or settings.path == "megatron")
@@ -93,7 +94,7 @@ def curve_of(settings: Settings, run_steps: int | None, report: Report, megatron
 
 
 def _nemo_curve(settings: Settings, run_steps: int | None, report: Report, megatron: bool) -> Curve | None:
-    """Asks NeMo's real scheduler, which is a function of the step, so the answer has its quirks too."""
+    """Returns the rates of one of NeMo's schedulers by asking the real one, so that they have its quirks too."""
     schedule, peak = settings.schedule, settings.optimizer.lr
     if not schedule.name.startswith("nemo."):
         report.error(

@@ -13,7 +13,7 @@ from optim_factories.core.declarations import MASTER, Slot
 from optim_factories.core.modifier import Modifier, modifiers_of
 from optim_factories.core.update import Update
 from optim_factories.runtime.sharding import Placement, Sharding
-from optim_factories.runtime.slots import STEP, working_device, working_dtype
+from optim_factories.runtime.slots import LOW_PRECISION, STEP, working_device
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -50,7 +50,7 @@ class Batch:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of a kernel's arithmetic."""
-        return torch.promote_types(working_dtype(self.update, self.params[0]), torch.float32)
+        return torch.float32 if self.params[0].dtype in LOW_PRECISION else self.params[0].dtype
 
     @property
     def device(self) -> torch.device:

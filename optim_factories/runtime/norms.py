@@ -12,7 +12,7 @@ _DOT_WORTHWHILE = 1 << 14
 
 
 def square_sums(tensors: list[Tensor]) -> Tensor:
-    """The sum of squares of each tensor, in at least fp32. The tensors share a device, a dtype and a layout."""
+    """Returns each tensor's sum of squares, in at least fp32. The tensors share a device and a dtype."""
     if tensors[0].is_sparse:
         tensors = [tensor.coalesce().values() for tensor in tensors]
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
@@ -29,7 +29,7 @@ def square_sums(tensors: list[Tensor]) -> Tensor:
 
 
 def scaled_square_sums(grads: list[Tensor], scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Those of the gradients times `scale`, without making that product."""
+    """Returns the sums of squares of the gradients times `scale`, without making that product."""
     return square_sums(grads).to(dtype) * (1 if scale is None else scale.square())
 
 
@@ -45,7 +45,7 @@ def global_norm(local_squares: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> Tens
 
 
 def clipping_factor(norm: Tensor, clip_grad: float | None, own_clip: float | None = None) -> Tensor | None:
-    """None stands for 1. Executors apply it as they read the gradients, which saves a pass."""
+    """Returns the factor that clips the gradients, or None for 1. Runners apply it as they read them."""
     scale = torch.ones_like(norm)
     if clip_grad:
         scale = scale.minimum(clip_grad / (norm + 1e-6))

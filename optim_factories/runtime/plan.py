@@ -12,12 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from optim_factories.compat.torch import guard_of
-from optim_factories.core.declarations import Route, Slot
+from optim_factories.core.declarations import MASTER, Route, Slot
 from optim_factories.core.update import Update, route_for, routes_of
 from optim_factories.runtime.batch import Batch, Group, State, split_by
 from optim_factories.runtime.runners.base import Runner
 from optim_factories.runtime.runners.choice import Runners
 from optim_factories.runtime.sharding import Sharding, locals_of, placed_like
+from optim_factories.runtime.slots import STEP
 from optim_factories.runtime.state import by_step_number
 
 Work = list[tuple[Runner, Batch]]
@@ -33,16 +34,17 @@ class _Planned:
     indices: Sequence[int]
     slots: tuple[Slot, ...]
     columns: tuple[str, ...]
+    number: int
     fits: Callable[..., bool]
 
     def batch_from(self, everything: Batch, routes: Sequence[Route]) -> Batch | None:
         """Returns the batch with today's tensors and options, or None if they are not as planned."""
-        batch = replace(everything.pick(self.indices), update=routes[self.route].update, slots=self.slots)
+        update = routes[self.route].update
+        batch = replace(everything.pick(self.indices), update=update, slots=self.slots, number=self.number)
         try:
             batch.columns = {name: locals_of(list(map(itemgetter(name), batch.states))) for name in self.columns}
         except KeyError:
             return None
-        batch.number = 2 if batch.buffers or batch.statistics else 1  # unless the update counts its steps
         return batch if self.fits(*_tensors_of(batch)) else None
 
 
@@ -58,12 +60,14 @@ class Planner:
         everything = self._with_gradients(index, group, state)
         routes = routes_of(everything.update)
         premises, (known, plan) = self._premises(group, everything, routes), self._plans.get(index, (None, []))
-        may_hold = premises == known and all(each.runner.keeps_plans for each in plan)
-        batches: list[Any] = [each.batch_from(everything, routes) for each in plan] if may_hold else [None]
+        batches: list[Any] = [each.batch_from(everything, routes) for each in plan] if premises == known else [None]
         if not all(batches):
             pairs = list(self._plan(group, everything, routes))
             plan, batches = [planned for planned, _ in pairs], [batch for _, batch in pairs]
-            self._plans[index] = premises, plan
+            # New state splits batches for one step only. If that lasted, a rank that planned anew would differ.
+            has_new_state = any(batch.number == 1 and batch.columns.keys() - {STEP, MASTER} for batch in batches)
+            is_kept = not has_new_state and all(each.runner.keeps_plans for each in plan)
+            self._plans[index] = (premises, plan) if is_kept else (None, [])
         work: Work = []
         for runner, batch in zip((each.runner for each in plan), batches, strict=True):
             rate = batch.update.lr
@@ -107,8 +111,8 @@ class Planner:
             runner = self._runners.choose(alike.update, alike.params[0], alike.grads[0].is_sparse)
             for part in split_by(len(indices), self._sharding.shapes(alike.params) if runner.one_shape else ()):
                 for batch in runner.prepare(alike.pick(part)):
-                    fits = guard_of(_tensors_of(batch))
-                    yield _Planned(runner, route, batch.positions, batch.slots, tuple(batch.columns), fits), batch
+                    columns, fits = tuple(batch.columns), guard_of(_tensors_of(batch))
+                    yield _Planned(runner, route, batch.positions, batch.slots, columns, batch.number, fits), batch
 
 
 def _tensors_of(batch: Batch) -> list[Tensor]:

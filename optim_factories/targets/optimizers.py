@@ -29,7 +29,7 @@ def options_of(cls: type[Update]) -> tuple[list[Parameter], list[Parameter]]:
 
 
 def optimizer_target(path: str, cls: type[Update], holds_betas: bool = False) -> Callable:
-    """With `holds_betas`, as in NeMo's configs, it is `beta1` or `beta2` that overrides one of `betas`."""
+    """Makes an optimizer's target. With `holds_betas`, as in NeMo's configs, `beta1` or `beta2` overrides `betas`."""
     (leading, rest), betas = options_of(cls), cls.beta_names()
     if betas:
         default = tuple(getattr(cls, name) for name in betas) if holds_betas else None

@@ -19,7 +19,7 @@ _LINE = re.compile(r"[^\n]*\n?")  # splitlines would also cut at separators that
 
 
 def read_texts(data: str | None, text_key: str = TEXT_KEY, out_dir: str | None = None) -> Iterator[str]:
-    """One for each text file, and one for each record of a JSONL file."""
+    """Yields one text for each text file, and one for each record of a JSONL file."""
     has_records, skipped, files = False, [], _files(data, out_dir) if data else []
     if data is None:
         from pydoc_data.topics import topics
@@ -72,7 +72,7 @@ def _files(data: str, out_dir: str | None) -> list[Path]:
 
 
 def _is_output(path: Path, out_dir: str | None) -> bool:
-    """Of this run or of another, such as its neighbour in a sweep."""
+    """Tells whether a run wrote it: this one or another, such as its neighbour in a sweep."""
     return bool(OUTPUTS.fullmatch(path.name)) and (str(path.parent) == out_dir or RunFolder(path.parent).is_a_run())
 
 
@@ -103,7 +103,7 @@ def _read_text(file: Path) -> str | None:
 
 
 def _records(file: Path, text: str, text_key: str) -> Iterator[tuple[str, object]] | None:
-    """None unless it is JSONL by its name or by its first line, or a JSON list of objects."""
+    """Returns the records of JSONL, known by its name or first line, or of a JSON list of objects. Else None."""
     suffix, first = file.suffix.lower(), re.match(r"\s*(\{[^\n]*)", text)
     head = first and _parsed(first[1])
     is_lines = isinstance(head, dict) and (

@@ -14,7 +14,7 @@ from support.programs import python
 import optim_factories as of
 from optim_factories.core.schedule import SCHEDULES
 from optim_factories.core.update import OPTIMIZERS
-from optim_factories.preflight.listing import factory_rows
+from optim_factories.preflight.render import factory_rows
 from optim_factories.targets import optimizers as targets
 
 ROWS = factory_rows()

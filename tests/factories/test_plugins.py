@@ -10,6 +10,7 @@ import fiddle as fdl
 import numpy as np
 import pytest
 import torch
+from support.kernels import descend
 from support.lightning import fit
 from support.nets import Net, assert_same, drive, driven, gradients_at, tensors, through_file, train, weights
 from support.programs import ROOT, command, metrics
@@ -21,6 +22,8 @@ from torch.distributed.fsdp import fully_shard
 import optim_factories as of
 from optim_factories.factories.saving import save_config
 from optim_factories.optimizers.adamw import AdamW
+from optim_factories.optimizers.muon import Muon
+from optim_factories.optimizers.sgd import SGD
 
 EXAMPLE = ROOT / "examples/own_optimizer.py"
 
@@ -130,6 +133,72 @@ def test_a_new_update_on_a_built_in_class_is_the_one_that_runs(own_registry):
     wanted = tensors((2, 2))
     drive(wanted, of.build_optimizer(of.lion(lr=0.1, beta1=0, beta2=0), wanted))
     assert_same(driven(of.register_optimizer(SignAdam)(lr=0.1), tensors((2, 2))), wanted)
+
+
+@pytest.mark.parametrize("source", ["mixin", "base"])
+def test_an_inherited_update_and_default_are_the_ones_that_run(source, own_registry):
+    class Inherited(*([AdamW] if source == "base" else [])):
+        lr = 0.1
+
+        def update(self, step):
+            yield of.Pass(descend, rate=self.lr)
+
+    class Mine(Inherited, *([AdamW] if source == "mixin" else [])):
+        """It adds nothing."""
+
+    assert_same(driven(of.register_optimizer(Mine)(), tensors((2, 2))), driven(of.sgd(lr=0.1), tensors((2, 2))), 1e-6)
+
+
+def with_option(name, default):
+    def update(self, step):
+        yield of.Pass(descend, rate=getattr(self, name))
+
+    members = {"__annotations__": {name: float}, "__module__": __name__, "update": update}
+    return type("Mine", (of.Update,), members | {name: default})
+
+
+@pytest.mark.parametrize("name", ["decay", "step", "fallback", "slots", "routes", "elementwise", "ema_decay"])
+def test_an_option_may_have_a_name_that_we_use_elsewhere(name, own_registry):
+    config = of.register_optimizer(with_option(name, 0.5))(**{name: 0.25})
+    assert_same(driven(config, tensors((2, 2))), driven(of.sgd(lr=0.25), tensors((2, 2))))
+    assert f"{name}=0.25" in repr(of.explain(config, tensors((2, 2)), 5))
+
+
+@pytest.mark.parametrize("name", ["rule", "label", "optimizer", "peak_lr", "problems", "clip_grad", "state"])
+def test_an_option_that_we_would_overwrite_is_refused(name, own_registry):
+    with pytest.raises(of.OptimConfigError, match=f"Mine.{name}="):
+        of.register_optimizer(with_option(name, 0.5))
+
+
+def test_a_built_in_class_answers_and_obeys_the_released_members(own_registry):
+    class WithSgd(Muon):
+        def for_the_rest(self):
+            return SGD(lr=super().for_the_rest().lr)
+
+        def statistics_for(self, shape):
+            return super().statistics_for(shape) | {"spare": ()}
+
+    muon, model = Muon(adamw_params=("a",)), tensors((2, 2), (2,))
+    assert (muon.matrix_key, muon.not_matrices(), muon.executors) == ("use_muon", ("adamw_params", ("a",)), ("triton",))
+    assert muon.for_the_rest().state_for((2,)) == ("exp_avg", "exp_avg_sq")
+    drive(model, optimizer := of.build_optimizer(of.register_optimizer(WithSgd)(lr=0.1), model))
+    assert [sorted(optimizer.state[param]) for param in model] == [["momentum_buffer", "spare"], []]
+    torch.testing.assert_close(model[1], driven(of.sgd(lr=0.1), tensors((2, 2), (2,)))[1])
+
+
+@pytest.mark.parametrize("rate", [-0.1, float("nan"), float("inf")])
+def test_a_bad_rate_at_any_one_update_stops_the_run_before_it(rate, own_registry):
+    class Blip(of.Schedule):
+        at: int = 3
+
+        def rate(self, t, span):
+            return rate if t == self.at else span.peak
+
+    blip, model = of.register_schedule(Blip), tensors((2,))
+    with pytest.raises(of.OptimConfigError, match="gives update 3 the rate"):
+        drive(model, *of.build(of.sgd(lr_scheduler=blip()), model, 1000))
+    assert_same(model, driven(of.sgd(), tensors((2,)), 3))
+    assert_same(driven(of.sgd(lr_scheduler=blip()), tensors((2,)), 3), model)  # no update has it
 
 
 def test_a_schedule_that_goes_below_zero_is_refused(own_registry):

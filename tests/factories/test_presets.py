@@ -7,7 +7,9 @@ import torch
 from support.programs import ROOT
 
 import optim_factories as of
-from optim_factories.factories.presets import PRESETS
+from optim_factories.factories.registry import FACTORIES
+
+PRESETS = [each.factory for each in FACTORIES.values() if each.kind == "preset"]
 
 DEEPSEEK_STEP = 15_360 * 4096
 OLMO_STEP = 1024 * 4096

@@ -1,10 +1,13 @@
 """Every optimizer inside Megatron's distributed one, in whole fits, against the plain loop on the same gradients."""
 
+import math
+
 import nemo_run as run
 import pytest
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from nemo.collections import llm
+from support.kernels import descend, squares
 from support.megatron import EXPERTS, LLAMA, fit, gpt_model, trainer_config
 from support.megatron_shards import as_in_transformers, gap, gap_to_the_plain_loop, of_ranks
 
@@ -88,22 +91,46 @@ def test_megatrons_adam_takes_any_groups():
     assert estimate(config, **LAYOUTS["pipeline"]) == max(each.pieces.state_bytes for each in runs)
 
 
-def test_a_users_own_optimizer(own_registry):
-    def move(p, g, state, c):
-        return p - c.rate * g, state, ()
+def agreement(p, g, state, c):
+    agrees = torch.where(p * g >= 0, 1.0, 0.0)  # 1 on padding too
+    return p, state, (agrees, agrees)
 
-    def squares(p, g, state, c):
-        return p, state, (g * g,)
 
-    class Normalized(of.Update):
-        elementwise = False
+class Normalized(of.Update):
+    def update(self, step):
+        (total,) = yield of.Pass(squares)
+        yield of.Pass(descend, rate=self.lr / total.sqrt())
 
-        def update(self, step):
-            (total,) = yield of.Pass(squares)
-            yield of.Pass(move, rate=self.lr / total.sqrt())
 
-    of.register_optimizer(Normalized)
-    check("normalized", LAYOUTS["data"])
+class RowShare(of.Update):
+    by_shape = True
+
+    def update(self, step):
+        count, total = yield of.Pass(agreement).summed_along(-1, None)
+        yield of.Pass(descend, rate=self.lr * count / step.shape[-1] * total / math.prod(step.shape))
+
+
+class UnitMatrices(of.Update):
+    def update(self, step):
+        (before,) = yield of.Pass(squares)
+        direction = of.Pass(lambda p, g, state, c: (p, state, (g / c.norm,)), norm=before.sqrt())
+        (after,) = yield of.MatrixPass(direction, lambda stack: stack.tanh(), of.Pass(squares), torch.float32)
+        yield of.Pass(descend, rate=self.lr * after / before.sqrt())
+
+
+@pytest.mark.parametrize("update", [Normalized, RowShare, UnitMatrices])
+def test_a_users_sums_cover_whole_tensors_and_no_padding(update, own_registry):
+    of.register_optimizer(update, "mine")
+    sizes = {"hidden_size": 20, "kv_channels": 5, "ffn_hidden_size": 36}  # so that data ranks share rows
+    check("mine", LAYOUTS["data and tensor"] | {"gpt": ODD | sizes, "precision": "32"})
+
+
+def test_a_modifier_reaches_every_route():
+    config = configured("muon", weight_decay=5, final_weight_decay=None, cautious_decay=True)
+    runs = fit(config, STEPS, **LAYOUTS["data"])
+    assert gap_to_the_plain_loop(config, runs, as_in_transformers) < 0.1
+    config.optimizer_fn.cautious_decay = False
+    assert gap_to_the_plain_loop(config, runs, as_in_transformers) > 0.2
 
 
 @pytest.mark.parametrize("layout", [{"ranks": 2}, {"ranks": 2, "tensor": 2}, {"ranks": 2, "stages": 2}], ids=str)

@@ -2,12 +2,13 @@
 
 import copy
 import pickle
+import sys
 
 import pytest
 import pytorch_optimizer
 import torch
 from support.lightning import fit
-from support.nets import Net, assert_same, loss_at, through_file, train, weights
+from support.nets import Net, assert_same, drive, loss_at, tensors, through_file, train, weights
 from support.ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -114,3 +115,22 @@ def test_from_the_command_line_and_a_file(tmp_path):
     arguments = ["optim=external(target=torch.optim.RMSprop,lr=1e-2)", "optim.optimizer_fn.options={'momentum': 0.5}"]
     save_config(config, tmp_path / "a.yaml")
     assert select(arguments, [])[0].optim == of.load(tmp_path / "a.yaml") == config
+
+
+def test_hooks_run_once_also_if_the_class_was_used_before():
+    torch.optim.RMSprop(tensors((2,)).parameters())
+    model, calls = tensors((2,)), []
+    optimizer = of.build_optimizer(of.external("torch.optim.RMSprop", lr=0.1), model)
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    drive(model, optimizer, steps=range(3))
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("target", ["someopt.soap.SOAP", "someopt.soap:SOAP"])
+def test_an_import_error_inside_the_library_is_the_one_reported(target, tmp_path, monkeypatch):
+    (tmp_path / "someopt").mkdir()
+    (tmp_path / "someopt/soap.py").write_text("import a_missing_dependency\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "someopt", raising=False)
+    with pytest.raises(of.OptimConfigError, match="No module named 'a_missing_dependency'"):
+        of.build_optimizer(of.external(target, lr=0.1), tensors((2,)))

@@ -37,7 +37,17 @@ def test_a_change_is_planned_for_once_and_gives_what_planning_every_step_gives(m
         planned = run()
     monkeypatch.setattr(plan, "guard_of", lambda _: lambda *_: False)
     assert_same(planned, run())
-    assert planning.call_count == 2
+    assert planning.call_count == 3 + (change is CHANGES["a state"])  # a plan that makes state is for that step alone
+
+
+def test_batches_do_not_depend_on_when_the_plan_was_made():
+    """Ranks plan on their own, and their collectives have to match."""
+    model = tensors((4, 3), (4, 3))
+    optimizer = of.build_optimizer(of.muon(), model)
+    drive(model[:1], optimizer, steps=range(2))
+    drive(model, optimizer, steps=range(2))
+    (group,) = optimizer.param_groups
+    assert [batch.positions for _, batch in optimizer._planner.work_for(0, group, optimizer.state)] == [[0, 1]]
 
 
 def test_a_plan_keeps_no_gradient_or_state_alive():

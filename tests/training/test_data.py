@@ -23,14 +23,20 @@ TEXT = "Grüße, naïve café.\nA second line of plain words.\n"
     [
         TEXT.encode(),
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
-        TEXT.encode("utf-16"),
+        *(f"\ufeff{TEXT}".encode(f"utf-{form}") for form in ("16-le", "16-be", "32-le", "32-be")),
         TEXT.encode("cp1252"),
     ],
-    ids=["UTF-8", "BOM and CRLF", "UTF-16", "Windows-1252"],
+    ids=["UTF-8", "BOM and CRLF", "UTF-16", "UTF-16 BE", "UTF-32", "UTF-32 BE", "Windows-1252"],
 )
 def test_text_as_people_save_it(content, tmp_path):
     (tmp_path / "a.txt").write_bytes(content)
     assert texts_in(tmp_path / "a.txt") == [TEXT]
+
+
+def test_a_file_of_16_bit_tokens_is_not_taken_for_utf_16(tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    (tmp_path / "tokens.bin").write_bytes(bytes([65, 0, 200, 90, 7, 33]))
+    assert list(read_texts(str(tmp_path), "text")) == ["text"]
 
 
 def test_a_folder_skips_hidden_and_binary_files(tmp_path, logged):

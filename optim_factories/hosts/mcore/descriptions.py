@@ -67,7 +67,8 @@ def describe(model_state: object, state_kinds: list[tuple[Entry, Hashable]]) -> 
 def tensors_of(description: Description) -> list[ShardedTensor]:
     """Lists the tensors that a description saves."""
     is_factory = isinstance(description, ShardedTensorFactory)
-    return list(nested_values([description.build()])) if is_factory else [description]
+    parts = nested_values([description.build() if is_factory else description])
+    return [part for part in parts if isinstance(part, ShardedTensor)]
 
 
 def own_key(tensor: ShardedTensor) -> str:

@@ -49,7 +49,7 @@ class MegatronGroups:
         }
 
     def values_of(self, group: Group) -> Group:
-        """The peak rate, the decay and its ramp of one of Megatron's groups."""
+        """Returns the peak rate, the decay and its ramp of one of Megatron's groups."""
         every = (role.as_group(self.settings) for role, _ in self.kinds)
         values = next(each for each in every if each["label"] == group["label"])
         return {key: value for key, value in values.items() if key != "lr_mult"} | {"peak_lr": values["lr"]}
@@ -64,7 +64,7 @@ class MegatronGroups:
 
 
 def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Report) -> MegatronGroups:
-    """A collective: every rank sees every stage's names, so all of them report the same problems."""
+    """Forms the groups over all stages, so all ranks report the same problems. Every rank has to call it."""
     groups = settings.groups
     parts = [(chunk, list_globally(chunk)) for chunk in chunks]
     members = assign_roles(parts, settings, report, _whole_survey, under_megatron=True)
@@ -110,7 +110,7 @@ def _whole_survey(mine: Survey) -> Survey:
 
 
 def _speaks_for_its_replicas() -> bool:
-    """Data- and tensor-parallel ranks have the same names, so one of each keeps the exchange small."""
+    """Picks one of the data- and tensor-parallel ranks, which have the same names, to keep the exchange small."""
     return parallel_state.get_data_parallel_rank() == 0 and parallel_state.get_tensor_model_parallel_rank() == 0
 
 

@@ -53,7 +53,7 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
         return self
 
     def _record(self) -> None:
-        """Check the config, and note it as it is before the precision plugin overwrites it."""
+        """Checks the config, and notes it as it is before the precision plugin overwrites it."""
         settings = checked_settings(self._source)
         for name, value in check_fields(vars(self.config), "", Report(), CHECKS).items():
             if isinstance(getattr(self.config, name), str) and not isinstance(value, str):  # "1e-4" from YAML

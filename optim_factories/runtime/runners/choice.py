@@ -26,7 +26,7 @@ COMPILE_FROM = 4_000_000
 
 @dataclass(frozen=True)
 class _Case:
-    """What the choice depends on. The methods with a docstring are the conditions, in the manual's words."""
+    """An update on a parameter, and the conditions that the choice of runner asks of them."""
 
     update: Update
     param: Tensor
@@ -35,15 +35,12 @@ class _Case:
     is_large: bool
 
     def asks_for_te_adam(self) -> bool:
-        """an Adam with `backend="te"`"""
         return self.kernel is not None and (self.update.backend, self.kernel.class_name) == ("te", "FusedAdam")
 
     def asks_for_a_library(self) -> bool:
-        """another library's `backend`"""
         return self.kernel is not None and self.update.backend != "torch"
 
     def suits_triton(self) -> bool:
-        """on a GPU or with `triton=True`, unless the update is `adafactor`, `cpu_adam` or has `by_shape`"""
         update, param = self.update, self.param
         if self._needs_torchs_kernel():
             return False
@@ -57,24 +54,17 @@ class _Case:
         return is_wanted and is_covered and triton.works_on(param.device)
 
     def suits_torchs_kernel(self) -> bool:
-        """the Adams and `sgd`, unless `compile=True`, or master weights on a CPU from 4M parameters"""
         # torch's kernels take one dtype, and the casts around them cost more than the update.
         needs_casts = working_dtype(self.update, self.param) != self.param.dtype
         compiles = self.update.compile or (needs_casts and self._repays_compiling() and not self._names_a_kernel())
         return self.kernel is not None and (self._needs_torchs_kernel() or not compiles)
 
     def suits_foreach(self) -> bool:
-        """on a GPU or with `foreach=True`, unless the update is `adafactor` or has `by_shape`"""
         by_default = working_device(self.update, self.param).type != "cpu" and not self.update.compile
         return not self.update.by_shape and (by_default if self.update.foreach is None else self.update.foreach)
 
     def suits_compiling(self) -> bool:
-        """from 4M parameters or with `compile=True`, except Muon's matrices"""
         return self._repays_compiling() if self.update.compile is None else self.update.compile
-
-    def is_any(self) -> bool:
-        """otherwise"""
-        return True
 
     def _needs_torchs_kernel(self) -> bool:
         return self.is_sparse or self.param.is_complex() or working_dtype(self.update, self.param) in LOW_PRECISION
@@ -90,6 +80,7 @@ class _Case:
         return "compile" in self.update.runners and self.is_large and has_no_better
 
 
+# docs/optimizers.md has the same table in words.
 CHOICES: tuple[tuple[Callable[[_Case], bool], type[Runner]], ...] = (
     (_Case.asks_for_te_adam, TEAdam),
     (_Case.asks_for_a_library, Vendor),
@@ -97,7 +88,7 @@ CHOICES: tuple[tuple[Callable[[_Case], bool], type[Runner]], ...] = (
     (_Case.suits_torchs_kernel, TorchKernels),
     (_Case.suits_foreach, Foreach),
     (_Case.suits_compiling, Compiled),
-    (_Case.is_any, Eager),
+    (lambda _: True, Eager),
 )
 
 

@@ -103,6 +103,10 @@ class Triton(Foreach):
                     # A sign may flip where its argument is rounding noise.
                     if (wrong := 1 - ours.isclose(torchs, tolerance, tolerance, True).float().mean().item()) > 1e-3:
                         raise ArithmeticError(f"a test update differs from torch's in {wrong:.0%} of a tensor")
+                numbers = list(torch.arange(2.0, device=self._device))
+                self._unstack(self._stack(numbers) + 1, numbers)
+                if list(map(float, numbers)) != [1, 2]:
+                    raise ArithmeticError("it copies numbers wrongly")
                 _is_right[key] = True
             except Exception as error:  # Triton is missing, or its compiler or driver fails in any of many ways
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
