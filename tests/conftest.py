@@ -60,6 +60,12 @@ def logged(caplog, listen_to):
     ]
 
 
+@pytest.fixture
+def muon_in_fp32(monkeypatch):
+    """On a processor with bf16 units, Muon's rounding would hide small differences."""
+    monkeypatch.setattr("optim_factories.optimizers.muon.has_fast_bf16", lambda device: False)
+
+
 @pytest.fixture(autouse=True)
 def _readable_stdin(monkeypatch):
     """NeMo-Run forwards stdin to its shell commands, and pytest's raises when read."""

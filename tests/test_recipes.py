@@ -9,7 +9,7 @@ from pathlib import Path
 import nemo_run as run
 import pytest
 import torch
-from support.megatron import as_recipe, fit
+from support.megatron import EXPERTS, as_recipe, fit
 from support.programs import ROOT, command, metrics
 
 import optim_factories as of
@@ -28,6 +28,7 @@ ARGUMENTS = {
     "llama3_8b_muon.py": ["--dryrun"],
     "llama3_8b_pretrain.py": ["--account", "lab", "--container", "/nemo.sqsh", "--results", "/scratch", "--dryrun"],
     "lr_sweep.py": [],
+    "mixtral_8x7b_muon.py": ["--account", "lab", "--container", "/nemo.sqsh", "--results", "/scratch", "--dryrun"],
 }
 
 
@@ -64,6 +65,22 @@ def test_muon_is_configured(monkeypatch, capsys):
     run_script("llama3_8b_muon.py", monkeypatch, "--dryrun")
     output = capsys.readouterr().out
     assert "warmup_steps=1908" in output and "6,979,321,856" in output
+
+
+def test_the_mixtures_recipe_is_configured(monkeypatch, capsys):
+    run_script("mixtral_8x7b_muon.py", monkeypatch, *ARGUMENTS["mixtral_8x7b_muon.py"])
+    output = capsys.readouterr().out
+    assert re.search(r"muon 99\.\d%", output) and "kind:routers" in output and "#SBATCH --nodes=4" in output
+
+
+def test_the_mixtures_optimizer_trains_and_resumes_real_experts(tmp_path):
+    optim = runpy.run_path(str(RECIPES / "mixtral_8x7b_muon.py"))["recipe"]("unused", 4).optim
+    optim.optimizer_fn.lr, optim.lr_scheduler = 1e-2, of.wsd(warmup_steps=2)
+    layout = {"ranks": 2, "expert": 2, "gpt": EXPERTS}
+    whole, _ = fit(optim, 12, save=tmp_path, save_at=6, **layout)
+    resumed, _ = fit(optim, 12, resume=tmp_path, start=6, **layout)
+    assert whole.losses[-1] < 0.8 * whole.losses[0]
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("muon", [False, True])

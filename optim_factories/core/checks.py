@@ -7,7 +7,7 @@ import numbers
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Optional, Union
+from typing import Annotated, Any, Dict, Literal, Optional, Union
 
 from optim_factories.core.calls import cached, plain_containers, read_call
 from optim_factories.core.errors import OptimConfigError, Report, shown, suggest
@@ -121,6 +121,12 @@ def _flag(value: object) -> bool:
     return spelled in ("true", "1")
 
 
+def _keywords(value: object) -> Values:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError("use a mapping of the optimizer's arguments, such as {'eps': 1e-6}")
+    return dict(value)
+
+
 def _dtype_name(value: object) -> str:
     return choice("float32", "bfloat16", "float16", "uint8")(str(value).removeprefix("torch."))
 
@@ -135,6 +141,7 @@ Count = Annotated[int, count(1)]
 Size = Annotated[int, count(1, 1_000_000)]
 CountOrZero = Annotated[int, count(0)]
 Text = Annotated[str, text]
+Keywords = Annotated[Dict[str, Any], _keywords]
 Precision = Annotated[str, precision]
 DtypeName = Annotated[Any, _dtype_name]
 

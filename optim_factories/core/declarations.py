@@ -18,6 +18,8 @@ class Slot:
     """None gives it the parameter's shape and sharding, and kernels get it. Any other goes into `Step.statistics`."""
     dtype: str | None = None
     """The name of a dtype narrower than fp32, if a library's kernel keeps it in one."""
+    per_row: bool = False
+    """If True, it holds a number for each output of each of the parameter's matrices, for `MatrixPass.row_state`."""
 
 
 @dataclass(frozen=True)
@@ -32,3 +34,9 @@ class Route:
     """The option in which users list, as globs, the matrices to keep from this route."""
     spared: tuple[str, ...] | None = None
     """That option's value. With None, the output head is found and kept from it."""
+    name: str = ""
+    """What users are told that it is, if that is not the update's own name."""
+    peak: float | None = None
+    """Its peak rate, if that is not the optimizer's."""
+    as_released: bool = False
+    """If True, it takes and splits the weights that format 1 did."""

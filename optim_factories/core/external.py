@@ -2,20 +2,22 @@
 
 import inspect
 import pydoc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Dict
+from typing import Any
 
 from optim_factories.core.calls import Call
-from optim_factories.core.checks import NonNegative, Positive, Text, check_combinations, check_fields, checks_of
+from optim_factories.core.checks import (
+    Keywords,
+    NonNegative,
+    Positive,
+    Text,
+    check_combinations,
+    check_fields,
+    checks_of,
+)
 from optim_factories.core.errors import Report, refusal, suggest
 from optim_factories.core.settings import PREFIX, OptimizerSettings
-
-
-def _keywords(value: object) -> dict[str, object]:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise ValueError("use a mapping of the class's arguments, such as {'nesterov': True}")
-    return dict(value)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class External:
     target: Text
     lr: Positive
     weight_decay: NonNegative = 0
-    options: Annotated[Dict[str, Any], _keywords] | None = None
+    options: Keywords | None = None
 
     def load(self) -> type:
         try:

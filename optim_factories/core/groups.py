@@ -1,18 +1,20 @@
 """Checked settings of the parameter groups."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Dict, List, Literal, Optional, Union
 
 from optim_factories.core.calls import is_config
 from optim_factories.core.checks import (
+    Keywords,
     NonNegative,
     PositiveShare,
     Text,
     check_fields,
     checks_of,
     choice,
+    count,
     records,
     sequence,
     text,
@@ -20,17 +22,40 @@ from optim_factories.core.checks import (
 from optim_factories.core.errors import Report
 
 PARAMETER_KINDS = ("biases", "norms", "embeddings")
+PATTERN_KINDS = (*PARAMETER_KINDS, "head", "routers", "experts", "hidden")
+KIND = "kind:"
 DEFAULT_NO_DECAY = ("biases", "norms")
 NEMO_GROUPS = "nemo"
 
 
+def pattern(value: object) -> str:
+    """Checks a glob on a parameter's name, or "kind:NAME"."""
+    name = text(value)
+    return choice(*(KIND + kind for kind in PATTERN_KINDS))(name) if re.match(r"\s*kinds?\s*:", name, re.I) else name
+
+
 @dataclass(frozen=True)
 class ParamRule:
-    """Give the parameters whose names match the glob `pattern` a rate multiplier, a decay, or both."""
+    """Give the parameters that match `pattern` another rate, decay, optimizer or options.
 
-    pattern: Text
+    `pattern` is a glob on their names, or "kind:NAME". `split` has the sizes of the matrices that a weight holds.
+    """
+
+    pattern: Annotated[str, pattern]
     lr_mult: NonNegative = 1.0
     weight_decay: NonNegative | None = None
+    _: KW_ONLY
+    optimizer: Text | None = None
+    options: Keywords | None = None
+    split: Annotated[tuple[int, ...], sequence(count(1), "[4096, 1024, 1024]")] | None = None
+
+    @property
+    def only_splits(self) -> bool:
+        return self.split is not None and self == ParamRule(self.pattern, split=self.split)
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        if self.split == ():
+            yield "split", "list the size of each matrix, such as [4096, 1024, 1024]"
 
 
 def _no_decay(value: object) -> tuple[str, ...]:

@@ -1,15 +1,19 @@
 """The one interpreter: everything that builds, checks or explains a config starts from `resolve`."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, Optional
 
 from optim_factories.core.calls import read_call
 from optim_factories.core.checks import NonNegative, check_value
+from optim_factories.core.declarations import Route
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.external import External, resolve_external
 from optim_factories.core.groups import GroupSettings, resolve_groups
 from optim_factories.core.log import same_value
 from optim_factories.core.megatron import resolve_megatron
+from optim_factories.core.rules import resolve_rules
 from optim_factories.core.settings import (
     OptimizerSettings,
     ScheduleSettings,
@@ -17,6 +21,7 @@ from optim_factories.core.settings import (
     resolve_optimizer,
     resolve_schedule,
 )
+from optim_factories.core.update import Update, routes_of
 
 Path = Literal["pytorch", "megatron"]
 """Whose optimizer it is. Megatron's own run only there, and those of the PyTorch path anywhere."""
@@ -33,6 +38,27 @@ class Settings:
     clip_grad: float | None
     sets_clip: bool = False
     """Whether the config decides on clipping, if only by turning it off with 0."""
+    rule_updates: Mapping[int, Update] = field(default_factory=dict)
+    """The update of each rule that names an optimizer or options, by the rule's index."""
+    resumes_format_1: bool = False
+
+    @functools.cached_property
+    def _routes(self) -> dict[int, list[Route]]:
+        own = routes_of(self.optimizer.update) if self.optimizer.update else [Route(None, name=self.optimizer.name)]
+        return {-1: own} | {index: routes_of(update) for index, update in self.rule_updates.items()}
+
+    def routes(self, rule: int = -1) -> list[Route]:
+        """Returns the routes of the parameters that this rule takes, or of those that none takes."""
+        return self._routes.get(rule, self._routes[-1])
+
+    @property
+    def every_route(self) -> list[Route]:
+        return [route for routes in self._routes.values() for route in routes]
+
+    @property
+    def as_released(self) -> bool:
+        """Whether weights are routed and split as format 1 did."""
+        return self.resumes_format_1 or any(route.as_released for route in self.routes())
 
     @property
     def norm_limit(self) -> float | None:
@@ -73,7 +99,8 @@ def resolve(config: object, report: Report, step_size: StepSize = None) -> Setti
     if "lr" in optimizer.options:
         _warn_of_moved_floor(schedule, optimizer.lr, nemo_floor, report)
     path: Path = "megatron" if megatron else "pytorch"
-    return Settings(path, optimizer, schedule, groups, clip_grad or None, clip_grad is not None)
+    rule_updates = resolve_rules(groups.param_rules, optimizer, report)
+    return Settings(path, optimizer, schedule, groups, clip_grad or None, clip_grad is not None, rule_updates)
 
 
 def _warn_of_moved_floor(schedule: ScheduleSettings, peak: float, nemo_floor: float | None, report: Report) -> None:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from optim_factories.core.calls import Call, is_config, read_call
 from optim_factories.core.checks import Beta, Values, check_combinations, check_fields, check_of, checks_of, sequence
-from optim_factories.core.declarations import Route
 from optim_factories.core.errors import Report
 from optim_factories.core.modifier import modifiers_of
 from optim_factories.core.schedule import PREFIX as SCHEDULE_PREFIX
@@ -18,7 +17,7 @@ from optim_factories.core.update import OPTIMIZERS, Update, routes_of
 PREFIX = "optimizer_fn."
 StepSize = int | Literal["grows", "not yet known"] | None
 """The run's tokens per update. None if the run does not say."""
-_BETAS_CHECK = {"betas": sequence(check_of(Beta) or float, "[0.9, 0.95]")}
+BETAS_CHECK = {"betas": sequence(check_of(Beta) or float, "[0.9, 0.95]")}
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,6 @@ class OptimizerSettings:
     def decay(self) -> str:
         decay = self.update and self.update.decay  # a user's update may have an option of that name
         return decay if decay in ("L2", "decoupled") else "unknown"
-
-    @property
-    def routes(self) -> list[Route]:
-        return routes_of(self.update) if self.update else [Route(None)]
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,7 @@ def resolve_optimizer(optimizer_fn: object, report: Report) -> OptimizerSettings
     cls = mirror_of(call.module.partition(".")[0], call.name)
     understood = (*cls.option_names(), "betas") if cls else ("lr", "weight_decay")
     given = {name: value for name, value in call.arguments.items() if name in understood}
-    options = check_fields(given, PREFIX, report, {**checks_of(cls or Update), **_BETAS_CHECK})
+    options = check_fields(given, PREFIX, report, {**checks_of(cls or Update), **BETAS_CHECK})
     if not (callable(optimizer_fn) or is_config(optimizer_fn)):
         report.error("optimizer_fn", optimizer_fn, "use run.Partial(optimizer_class, lr=...), or pick a factory")
     elif "lr" not in call.arguments:
@@ -104,7 +99,7 @@ def resolve_options(call: Call, report: Report) -> OptimizerSettings:
     for name in singles if singles_override else ("betas",):
         if name in given and given[name] is None:
             del given[name]
-    values = check_fields(given, PREFIX, report, {**checks_of(cls), **_BETAS_CHECK})
+    values = check_fields(given, PREFIX, report, {**checks_of(cls), **BETAS_CHECK})
     unusable = given.keys() - values.keys()
     if (betas := values.pop("betas", None)) is not None and len(betas) != len(singles):
         report.error(PREFIX + "betas", betas, f"give {len(singles)} numbers")
@@ -112,12 +107,17 @@ def resolve_options(call: Call, report: Report) -> OptimizerSettings:
         listed: Values = dict(zip(singles, betas, strict=True))
         values = listed | values if singles_override else values | listed
     update = cls(**values)
-    check_combinations(update, PREFIX, report)
-    for modifier in (each for route in routes_of(update) for each in modifiers_of(route.update)):
-        for remedy in modifier.problems():
-            report.error(PREFIX + modifier.option, getattr(update, modifier.option), remedy)
+    check_update(update, PREFIX, report)
     options = {name: value for name, value in update.as_group().items() if name not in unusable}
     return OptimizerSettings(cls.name, options, update, update.backend)
+
+
+def check_update(update: Update, prefix: str, report: Report) -> None:
+    """Reports the options that do not fit each other, or a modifier."""
+    check_combinations(update, prefix, report)
+    for modifier in (each for route in routes_of(update) for each in modifiers_of(route.update)):
+        for remedy in modifier.problems():
+            report.error(prefix + modifier.option, getattr(update, modifier.option), remedy)
 
 
 def resolve_schedule(lr_scheduler: object, report: Report, step_size: StepSize = None) -> ScheduleSettings:

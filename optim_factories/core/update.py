@@ -1,6 +1,7 @@
 """What an optimizer is: options, state and pure arithmetic. docs/your-own.md shows how to write one."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
@@ -59,13 +60,15 @@ class MatrixPass:
     """Transforms the one term of `direction` as whole matrices, and runs `then` with the result as its gradient."""
 
     direction: Pass
-    transform: Callable[["Tensor"], "Tensor"]
-    """Maps a (count, rows, columns) stack to one of the same shape."""
+    transform: Callable[..., "Tensor"]
+    """Maps a (count, outputs, inputs) stack to one of the same shape."""
     then: Pass
     dtype: "torch.dtype"
     """The dtype in which the matrices are sent between ranks and transformed."""
     split_fused: bool = True
-    """Under Megatron, a matrix that holds several, such as Q, K and V, is transformed part by part."""
+    """A matrix that is known to hold several, such as Q, K and V, is transformed part by part."""
+    row_state: Tensors = ()
+    """The statistics of slots with `per_row`. `transform` gets each as (count, outputs, 1), to update in place."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class Update(LibraryTraits, ReleasedMembers):
     master_weights: bool = False
     foreach: bool | None = None
     compile: bool | None = None
-    triton: bool | None = added_option(None)
+    triton: bool | None = added_option(None, positional=True)
     backend: Text = "torch"
     cautious_decay: bool = added_option(False, shared=True)
 
@@ -187,20 +190,36 @@ class Update(LibraryTraits, ReleasedMembers):
         names = tuple(name for name in BETAS if name in cls.__dataclass_fields__)
         return names if len(names) > 1 else ()
 
+    @classmethod
+    def offered_options(cls) -> list[str]:
+        """Lists the options, without the choices of runner and backend that this optimizer does not have."""
+        absent = set(Update.runners).difference(cls.runners) | ({"backend"} if len(cls.backends) == 1 else set())
+        return [name for name in cls.option_names() if name not in absent]
+
     def as_group(self) -> Values:
         """Returns the options as torch's groups hold them, with the betas as one tuple."""
-        betas = self.beta_names()
-        values = {
-            each.name: getattr(self, each.name)
-            for each in dataclasses.fields(self)
-            if each.name not in betas and not (each.metadata.get("added") and getattr(self, each.name) == each.default)
-        }
+        betas, values = self.beta_names(), {}
+        for each in dataclasses.fields(self):
+            is_unset = each.metadata.get("added") and getattr(self, each.name) == each.default
+            if each.name not in betas and each.metadata.get("in_groups", True) and not is_unset:
+                values[each.name] = getattr(self, each.name)
         return values | ({"betas": tuple(getattr(self, name) for name in betas)} if betas else {})
 
     @classmethod
     def from_group(cls, group: Mapping[str, Any]) -> "Update":
         values = {name: group[name] for name in cls.option_names() if name in group}
         return cls(**values | dict(zip(cls.beta_names(), group.get("betas", ()), strict=False)))
+
+
+def find_optimizer(name: str) -> type[Update] | None:
+    """Returns the optimizer of that name, which may be an installed plugin's."""
+    getattr(importlib.import_module("optim_factories"), name, None)  # a name that it lacks loads the plugins
+    return OPTIMIZERS.get(name)
+
+
+def identity_of(update: Update) -> Values:
+    """Returns the keys by which a group tells whose state it is. `rule` is format 1's word for the family."""
+    return {"optimizer": update.name, "rule": update.family, "decay": update.decay}
 
 
 def shared_options(update: Update) -> Values:
@@ -215,9 +234,9 @@ def routes_of(update: Update) -> list[Route]:
     return [replace(route, update=replace(route.update, **shared)) if shared else route for route in routes]
 
 
-def route_for(routes: Sequence[Route], group: Mapping[str, Any], shape: Shape) -> int:
+def route_for(routes: Sequence[Route], group: Mapping[str, Any], holds_matrices: bool) -> int:
     """Returns the index of a parameter's route, by its group's marks. Without any, every matrix counts as hidden."""
     for index, route in enumerate(routes):
         if route.marks and route.marks.items() <= group.items():
             return index
-    return max(index for index, route in enumerate(routes) if route.takes == REST or len(shape) == 2)
+    return max(index for index, route in enumerate(routes) if route.takes == REST or holds_matrices)

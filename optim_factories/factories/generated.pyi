@@ -6,7 +6,7 @@ from typing_extensions import Unpack
 
 from optim_factories.factories.compose import SharedOptions
 
-__all__ = ['adafactor', 'adam', 'adamw', 'adan', 'ademamix', 'cpu_adam', 'fused_adam', 'lamb', 'lion', 'muon', 'novograd', 'sgd', 'te_adam', 'external', 'cosine_annealing', 'cosine_restarts', 'flat', 'inverse_sqrt', 'linear', 'multistep', 'phases', 'polynomial', 'wsd', 'param_rule', 'phase']
+__all__ = ['adafactor', 'adam', 'adamw', 'adan', 'ademamix', 'cpu_adam', 'fused_adam', 'lamb', 'lion', 'muon', 'normuon', 'novograd', 'sgd', 'te_adam', 'external', 'cosine_annealing', 'cosine_restarts', 'flat', 'inverse_sqrt', 'linear', 'multistep', 'phases', 'polynomial', 'wsd', 'param_rule', 'phase']
 
 def adafactor(
     lr: float = 0.01,
@@ -19,6 +19,7 @@ def adafactor(
     master_weights: bool = False,
     backend: str = 'torch',
     *,
+    maximize: bool = False,
     compile: Optional[bool] = None,
     cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
@@ -220,15 +221,44 @@ def muon(
     master_weights: bool = False,
     *,
     split_fused: bool = True,
+    adamw_lr: Optional[float] = None,
+    ns_coefficients: Union[List[float], str, None] = None,
+    layouts: str = 'known',
     triton: Optional[bool] = None,
     cautious_decay: bool = False,
     **shared: Unpack[SharedOptions],
 ) -> run.Config:
     """Muon on hidden matrices, AdamW on the rest.
 
-    Jordan et al. (2024), as in torch.optim.Muon. Both run under one rate, and `beta1`, `beta2` and `eps` are AdamW's.
-    The output head is found by itself; `adamw_params` instead lists, as globs, the matrices to keep from Muon.
-    Under Megatron, `split_fused` treats the fused QKV as three matrices and a gated `linear_fc1` as two.
+    Jordan et al. (2024), as in torch.optim.Muon. `beta1`, `beta2`, `eps` and `adamw_lr` are AdamW's. The output head is
+    found by itself; `adamw_params` instead lists, as patterns, the matrices to keep from Muon. `split_fused` treats a
+    fused QKV as three matrices, and a fused gate and projection as two.
+    """
+
+def normuon(
+    lr: float = 0.001,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    weight_decay: float = 0.1,
+    ns_steps: Union[int, float] = 5,
+    adjust_lr_fn: str = 'match_rms_adamw',
+    beta1: float = 0.9,
+    beta2: float = 0.95,
+    eps: float = 1e-08,
+    adamw_params: Optional[List[str]] = None,
+    master_weights: bool = False,
+    *,
+    split_fused: bool = True,
+    adamw_lr: Optional[float] = None,
+    ns_coefficients: Union[List[float], str, None] = None,
+    layouts: str = 'known',
+    triton: Optional[bool] = None,
+    cautious_decay: bool = False,
+    **shared: Unpack[SharedOptions],
+) -> run.Config:
+    """Muon with a second moment for each output neuron.
+
+    Li et al. (2025), arXiv 2510.05491. `beta2` and `eps` serve that moment as well as AdamW's.
     """
 
 def novograd(
@@ -502,8 +532,14 @@ def param_rule(
     pattern: str,
     lr_mult: float = 1.0,
     weight_decay: Optional[float] = None,
+    *,
+    optimizer: Optional[str] = None,
+    options: Optional[Dict[str, Any]] = None,
+    split: Optional[List[Union[int, float]]] = None,
 ) -> run.Config:
-    """Give the parameters whose names match the glob `pattern` a rate multiplier, a decay, or both.
+    """Give the parameters that match `pattern` another rate, decay, optimizer or options.
+
+    `pattern` is a glob on their names, or "kind:NAME". `split` has the sizes of the matrices that a weight holds.
     """
 
 def phase(

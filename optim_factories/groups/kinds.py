@@ -4,6 +4,7 @@ import functools
 import re
 
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
 
 from optim_factories.core.calls import cached
@@ -12,6 +13,8 @@ Lineage = tuple[tuple[str, nn.Module], ...]
 """The names and modules from the model down to a parameter's owner."""
 
 _EMBEDDING_WORDS = frozenset(("emb", "embed", "embeds", "embedding", "embeddings", "token", "tokens", "wte", "wpe"))
+_NORM_WORDS = frozenset(("norm", "ln", "layernorm", "rmsnorm"))
+_SCALE_WORDS = frozenset(("weight", "scale", "gain", "gamma", "g"))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,16 +46,42 @@ def kind_of(lineage: Lineage, leaf: str, param: Tensor) -> str:
         return own_kind
     if names_an_embedding(leaf):
         return "embeddings"
-    is_padded_vector = max(param.shape) == param.numel() and re.fullmatch(
-        r"(.*_)?(weight_g|gain|scale|gamma)|time_.*|ia3.*", leaf
-    )
-    return "norms" if is_padded_vector else "weights"
+    return "norms" if is_padded_vector(leaf, param) or _is_a_norms_scale(name, module, leaf) else "weights"
+
+
+def is_padded_vector(leaf: str, param: Tensor) -> bool:
+    is_named_so = re.fullmatch(r"(.*_)?(weight_g|gain|scale|gamma)|time_.*|ia3.*", leaf) is not None
+    return is_named_so and max(param.shape) == param.numel()
+
+
+def _is_a_norms_scale(name: str, module: nn.Module, leaf: str) -> bool:
+    """Recognises a scale by its own name, its module's name or its module's epsilon, whatever the class is called."""
+    if _NORM_WORDS.intersection(words_of(leaf)) and words_of(leaf) <= _NORM_WORDS | _SCALE_WORDS | {
+        "q",
+        "k",
+        "qk",
+        "head",
+        "layer",
+        "rms",
+    }:
+        return True
+    if leaf not in _SCALE_WORDS or module._modules or _is_a_projection(type(module)) or hasattr(module, "in_features"):
+        return False
+    has_epsilon = any(hasattr(module, each) for each in ("eps", "variance_epsilon", "epsilon"))
+    return has_epsilon or name.lower().rpartition("_")[2] in _NORM_WORDS
+
+
+@cached
+def _is_a_projection(cls: type) -> bool:
+    # The last noun decides: LayerNormLinear and NormHead hold matrices, and MultiHeadLayerNorm does not.
+    after_norm = re.split(r"Norm(?![a-z])", cls.__name__)[-1]
+    is_named_so = re.search("Linear|MLP|Conv|Rout|Embedding|(?<!Per)Head(?!Scale|Gain)", after_norm)
+    return issubclass(cls, (nn.Linear, _ConvNd)) or is_named_so is not None
 
 
 @cached
 def _kind_of_class(cls: type) -> str | None:
-    # Transformer Engine's LayerNormLinear and LayerNormMLP hold matrices.
-    is_norm = re.search(r"Norm(?![a-z])", cls.__name__) and not re.search("Linear|MLP|Conv|Head", cls.__name__)
+    is_norm = re.search(r"Norm(?![a-z])", cls.__name__) and not _is_a_projection(cls)
     if is_norm or issubclass(cls, (nn.LayerNorm, nn.RMSNorm)):
         return "norms"
     return "embeddings" if issubclass(cls, (nn.Embedding, nn.EmbeddingBag)) or "Embedding" in cls.__name__ else None

@@ -1,50 +1,64 @@
-"""Which matrices a weight holds, from a table of the layers that fuse several into one tensor."""
+"""Which matrices a tensor holds, and how to take them out of it and put them back."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from optim_factories.groups.parameters import Entry
+import torch
+from torch import Tensor
+
+from optim_factories.core.declarations import Shape
 
 Parts = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a whole tensor divides into the matrices that an update sees."""
+    """How a whole tensor divides into the matrices that an update sees.
 
+    After the stack's axes, a stored matrix has one axis for its rows. All further axes are its columns.
+    """
+
+    stack_axes: int = 0
+    transposed: bool = False
+    """If True, the stored rows are the inputs, and not the outputs."""
+    packed: int = 1
+    """The number of matrices that follow each other along the stored rows."""
     parts: Parts = ()
-    """The rows of each matrix, in a pattern that repeats down to the last row. Empty if it is one matrix."""
+    """The outputs of each fused matrix, in a pattern that repeats down to the last output. Empty if it is one."""
+    by_rule: bool = False
+    """Whether the user gave the parts, so that `split_fused` has no say."""
 
+    @staticmethod
+    def plain(ndim: int) -> "Layout":
+        """Returns the layout of a tensor of which nothing is known. Its last two axes are the matrices."""
+        return Layout(stack_axes=max(0, ndim - 2))
 
-def _gate_and_projection(config: Any, rows: int, ranks: int) -> Parts:
-    # Each tensor rank has its share of the gate, and then of the projection.
-    return (rows // 2, rows // 2) if getattr(config, "gated_linear_unit", False) else ()
+    def sizes(self, shape: Shape) -> tuple[int, int, int]:
+        """Returns the count, the outputs and the inputs of a tensor's matrices. A vector is a matrix of one row."""
+        shape = (1,) * (2 - len(shape)) + tuple(shape)
+        rows, columns = shape[self.stack_axes] // self.packed, math.prod(shape[self.stack_axes + 1 :])
+        count = math.prod(shape[: self.stack_axes]) * self.packed
+        return (count, columns, rows) if self.transposed else (count, rows, columns)
 
+    def matrices(self, tensors: Tensor, shape: Shape) -> Tensor:
+        """Returns one or more tensors of this shape as a (count, outputs, inputs) stack."""
+        _, outputs, inputs = self.sizes(shape)
+        return tensors.reshape(-1, inputs, outputs).mT if self.transposed else tensors.reshape(-1, outputs, inputs)
 
-def _keys_and_values(config: Any, rows: int, ranks: int) -> Parts:
-    return config.kv_channels, config.kv_channels
+    def stored(self, matrices: Tensor, shape: Shape) -> Tensor:
+        """Undoes `matrices`, and returns the tensors along a first axis."""
+        return (matrices.mT if self.transposed else matrices).reshape(-1, *shape).contiguous()
 
+    def split(self, matrices: Tensor) -> list[Tensor]:
+        """Returns a stack for each of the parts."""
+        if not self.parts:
+            return [matrices]
+        return [part.flatten(1, 2) for part in matrices.unflatten(1, (-1, sum(self.parts))).split(self.parts, dim=2)]
 
-def _queries_keys_and_values(config: Any, rows: int, ranks: int) -> Parts:
-    # Each group of heads has its queries, on some models a gate for them, its key and its value.
-    head, groups = config.kv_channels, config.num_query_groups
-    queries = head * config.num_attention_heads // groups
-    like_queries = (rows * ranks // groups - 2 * head) // queries
-    return (*[queries] * like_queries, head, head)
-
-
-_FUSED: dict[str, Callable[[Any, int, int], Parts]] = {
-    "linear_fc1": _gate_and_projection,
-    "linear_kv": _keys_and_values,
-    "linear_qkv": _queries_keys_and_values,
-}
-
-
-def layout_of(entry: Entry, ranks: int) -> Layout:
-    """Reads the layout of a weight that is cut over `ranks` tensor ranks from its block's config."""
-    lineage = [(name, module) for name, module in entry.lineages[0] if name != "to_wrap"]
-    name, config = lineage[-1][0], getattr(lineage[-2:][0][1], "config", None)
-    if entry.param.ndim != 2 or name not in _FUSED or config is None:
-        return Layout()
-    return Layout(_FUSED[name](config, len(entry.param), ranks))
+    def join(self, stacks: Sequence[Tensor]) -> Tensor:
+        """Undoes `split`."""
+        if not self.parts:
+            return stacks[0]
+        runs = [stack.unflatten(1, (-1, size)) for stack, size in zip(stacks, self.parts, strict=True)]
+        return torch.cat(runs, dim=2).flatten(1, 2)

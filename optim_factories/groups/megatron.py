@@ -30,6 +30,11 @@ def list_globally(chunk: nn.Module) -> list[Entry]:
     return entries
 
 
+def for_any_expert(name: str) -> str:
+    """Takes the expert's number out of a name, since that depends on the number of expert ranks."""
+    return re.sub(r"(experts\.|weight|bias)\d+", r"\1", name)
+
+
 def unnumbered_layers(chunk: nn.Module) -> list[str]:
     return [
         name

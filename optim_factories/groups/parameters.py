@@ -1,7 +1,7 @@
 """A model's parameters, with names that are the same under every wrapper."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
@@ -26,10 +26,29 @@ class Entry:
     marked: bool
     """Its model asks that it be spared decay."""
     lineages: list[Lineage]
+    kinds: list[str] = field(default_factory=list)
+    """Each "kind:NAME" that matches it, once `find_kinds` has run."""
+    output_ranks: int = 1
+    """The number of Megatron's tensor ranks that divide its outputs."""
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def keys(self) -> list[str]:
+        """All that a pattern can match."""
+        return self.names + self.kinds
+
+    @property
+    def leaf(self) -> str:
+        return self.raw_name.rpartition(".")[2]
+
+    @property
+    def owner(self) -> nn.Module:
+        """The layer that holds it, also under a parametrization."""
+        lineage = self.lineages[0]
+        return lineage[-3][1] if lineage[-2:][0][0] == "parametrizations" and len(lineage) > 2 else lineage[-1][1]
 
 
 def list_parameters(model: nn.Module, rename: Rename | None = None) -> list[Entry]:

@@ -1,42 +1,34 @@
-"""Format 1 told kinds mostly by shape. Its checkpoints may hold the parameters that it mistook in other groups."""
+"""Which weights format 1 gave to Muon, and how it split them. A run that began then keeps to that."""
+
+import re
 
 from torch import nn
 
-from optim_factories.core.groups import NEMO_GROUPS
-from optim_factories.core.resolve import Settings
-from optim_factories.groups.heads import HEAD_NAMES, declared_heads, head_entries
+from optim_factories.groups.architectures import holder_of, layout_of
+from optim_factories.groups.kinds import is_padded_vector
+from optim_factories.groups.layouts import Layout
 from optim_factories.groups.parameters import Entry
 
 
-def regrouped_names(model: nn.Module, entries: list[Entry], settings: Settings) -> frozenset[str]:
-    """Names the parameters whose group has changed since format 1."""
-    splits_matrices = len(settings.optimizer.routes) > 1
-    if settings.groups.no_decay == (NEMO_GROUPS,) and not splits_matrices:
-        return frozenset()
-    changed = {id(entry) for entry in entries if entry.marked or entry.kind != _kind(entry)}
-    if splits_matrices:
-        changed |= head_entries(model, entries) ^ _head_entries(model, entries)
-    return frozenset(entry.name for entry in entries if id(entry) in changed and entry.param.requires_grad)
+def was_a_weight(entry: Entry) -> bool:
+    """Tells whether it is a norm's scale that format 1 took for a weight, going by the name of its class."""
+    if entry.kind != "norms" or entry.param.ndim < 2 or is_padded_vector(entry.leaf, entry.param):
+        return False
+    name = type(entry.owner).__name__
+    was_named_so = re.search(r"Norm(?![a-z])", name) and not re.search("Linear|MLP|Conv|Head", name)
+    return not (was_named_so or isinstance(entry.owner, (nn.LayerNorm, nn.RMSNorm)) or entry.leaf == "original0")
 
 
-def _kind(entry: Entry) -> str:
-    leaf, owners = entry.raw_name.rpartition(".")[2], [lineage[-1][1] for lineage in entry.lineages]
-    if leaf == "bias" or (entry.param.ndim <= 1 and "bias" in leaf):
-        return "biases"
-    if entry.param.ndim <= 1 or isinstance(owners[0], (nn.LayerNorm, nn.RMSNorm)):
-        return "norms"
-    embeds = any(
-        isinstance(each, (nn.Embedding, nn.EmbeddingBag)) or "Embedding" in type(each).__name__ for each in owners
-    )
-    return "embeddings" if embeds else "weights"
+def was_a_matrix(entry: Entry) -> bool:
+    return entry.param.ndim == 2 and not entry.marked and (entry.kind == "weights" or was_a_weight(entry))
 
 
-def _head_entries(model: nn.Module, entries: list[Entry]) -> set[int]:
-    heads = {id(head) for head in declared_heads(model)}
-    for entry in entries:
-        if any(HEAD_NAMES.intersection(name.split(".")[-2:-1]) for name in entry.names):
-            heads.update(id(lineage[-1][1]) for lineage in entry.lineages)
-    last = entries[-1].lineages[0][-1][1]
-    if not heads and sum(entry.param.ndim > 1 for entry in entries) > 1 and isinstance(last, nn.Linear):
-        heads.add(id(last))
-    return {id(entry) for entry in entries if any(id(lineage[-1][1]) in heads for lineage in entry.lineages)}
+def released_layout(entry: Entry, under_megatron: bool) -> Layout | None:
+    """Returns None for a tensor that is taken as it lies."""
+    if not under_megatron or entry.param.ndim != 2:
+        return None
+    attribute = holder_of(entry)[1]
+    layout = layout_of(entry) if attribute in ("linear_qkv", "linear_kv", "linear_fc1") else None
+    if layout and attribute == "linear_fc1" and len(layout.parts) == 2:
+        return Layout(parts=(len(entry.param) // 2,) * 2)  # also where they are interleaved
+    return layout

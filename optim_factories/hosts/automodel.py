@@ -1,8 +1,10 @@
 """A config as the optimizer and the schedule of NeMo AutoModel's own recipes. Imports nemo_automodel."""
 
+import functools
 import json
 import math
 import traceback
+from pathlib import Path
 from typing import Any
 
 from nemo_automodel.components.optim.optimizer import OptimizerConfig
@@ -16,6 +18,7 @@ from optim_factories.core.resolve import Settings
 from optim_factories.hosts.contract import settle_clip, unclipped, warn_of_overrides
 from optim_factories.runtime.assemble import assemble_optimizer, curve_per_update, settings_to_build
 from optim_factories.runtime.optimizer import ManagedOptimizer, optimizer_class
+from optim_factories.runtime.released_runs import groups_in_folder
 from optim_factories.runtime.scheduler import ScheduledLR
 
 _CLIP = "clip_grad_norm.max_norm"
@@ -41,10 +44,30 @@ class Adapter(OptimizerConfig):
         limit = settle_clip(settings, _CLIP, recipe.max_grad_norm, recipe.cfg.get(_CLIP, None) is None)
         recipe.max_grad_norm = limit or math.inf  # 0 would zero every gradient
         recipe.cfg.lr_scheduler = _ScheduleBuilder(settings)
-        return [_optimizer_for(part, settings) for part in getattr(model, "parts", [model])]
+        optimizers = [_optimizer_for(part, settings) for part in getattr(model, "parts", [model])]
+        if checkpointer := getattr(recipe, "checkpointer", None):
+            checkpointer.load_optimizer = functools.partial(_load_optimizer, checkpointer, optimizers)
+        return optimizers
 
     def build_from_param_groups(self, *_: object, **__: object) -> Optimizer:
         raise _other_recipe("one that makes its own parameter groups")
+
+
+def _load_optimizer(
+    checkpointer: Any,
+    ours: list[Any],
+    optimizer: object,
+    model: object,
+    weights_path: str,
+    *args: object,
+    **options: object,
+) -> None:
+    """Reads the checkpoint's format first, since that decides which state the optimizers ask it for."""
+    if (folder := Path(weights_path, "optim")).joinpath(".metadata").is_file():
+        groups = list(groups_in_folder(folder, ("format_version",)).values())
+        for each in (each for each in ours if isinstance(each, ManagedOptimizer)):
+            each.prepare_to_load(groups)
+    type(checkpointer).load_optimizer(checkpointer, optimizer, model, weights_path, *args, **options)
 
 
 def _calling_recipe() -> Any:
@@ -67,7 +90,7 @@ def _check_fits_stages(settings: Settings, report: Report) -> None:
     for name in ("param_rules", "layer_decay"):
         if value := getattr(settings.groups, name):
             report.error(name, value, remedy)
-    if (update := settings.optimizer.update) and (len(settings.optimizer.routes) > 1 or update.own_clip):
+    if (update := settings.optimizer.update) and (len(settings.routes()) > 1 or update.own_clip):
         report.error("optim", update.name, remedy)
 
 

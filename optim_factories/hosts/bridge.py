@@ -26,6 +26,7 @@ from optim_factories.core.settings import StepSize
 from optim_factories.hosts.contract import changed_fields, check_runs_under_megatron, settle_clip, warn_of_overrides
 from optim_factories.hosts.mcore.groups import MegatronGroups, group_for_megatron
 from optim_factories.hosts.mcore.optimizer import create_optimizer
+from optim_factories.hosts.mcore.resume import common_state
 from optim_factories.runtime.assemble import curve_per_update, with_built_conditions
 from optim_factories.runtime.scheduler import ScheduledLR
 
@@ -33,7 +34,14 @@ _OURS = "optim_factories"
 _REPLACED = {
     "optimizer": (
         *("optimizer", "lr", "min_lr", "decoupled_lr", "decoupled_min_lr", "weight_decay", "apply_wd_to_qk_layernorm"),
-        *("adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum", "decoupled_weight_decay"),
+        *(
+            "adam_beta1",
+            "adam_beta2",
+            "adam_eps",
+            "sgd_momentum",
+            "decoupled_weight_decay",
+            "rmsnorm_weight_decay_mult",
+        ),
     ),
     "scheduler": (
         *("lr_decay_style", "lr_decay_iters", "lr_decay_samples", "lr_wsd_decay_iters", "lr_wsd_decay_samples"),
@@ -103,7 +111,7 @@ def _configure(config: object, container: Any, step_size: StepSize) -> Settings:
     settings = with_built_conditions(resolve(config, report, step_size))
     refused = dict(_REFUSED)
     if settings.path != "megatron":
-        check_runs_under_megatron(settings.optimizer, report)
+        check_runs_under_megatron(settings, report)
         refused |= _REFUSED_WITH_OURS
         if (form := container.checkpoint.ckpt_format) != "torch_dist":
             report.error("checkpoint.ckpt_format", form, "it cannot hold this optimizer's state; use 'torch_dist'")
@@ -182,10 +190,23 @@ def _provide(config: object, container: Any, model_chunks: list[nn.Module], **op
     own_clip = getattr(settings.optimizer.update, "own_clip", None)
     fields.clip_grad = min(filter(None, (limit, own_clip)), default=0.0)
     optimizer = create_optimizer(fields, model_chunks, groups, **options)
+    if settings.path != "megatron":
+        optimizer.sharded_state_dict = functools.partial(_sharded_state_dict, optimizer)
     setattr(optimizer, _OURS, _Plan(groups, curve, train.global_batch_size))
     if not isinstance(bridge._get_scheduler, functools.partial):  # it has no public seam for a scheduler
         bridge._get_scheduler = functools.partial(_get_scheduler, bridge._get_scheduler)
     return optimizer
+
+
+def _sharded_state_dict(optimizer: Any, *args: object, is_loading: bool = False, **options: object) -> object:
+    """Judges a checkpoint before its tensors are asked for. Bridge does not pass its folder, so the stack gives it."""
+    frames = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+    folder = (
+        next((each["checkpoint_name"] for each in frames if "checkpoint_name" in each), None) if is_loading else None
+    )
+    if saved := folder and common_state(folder).get("optimizer"):
+        optimizer.check_fits(saved)
+    return type(optimizer).sharded_state_dict(optimizer, *args, **options)
 
 
 def _get_scheduler(stock: Callable, optimizer_config: object, scheduler_config: Any, optimizer: Any) -> Any:

@@ -9,8 +9,7 @@ from typing import Any
 from optim_factories.core.errors import Report
 from optim_factories.core.log import logger, same_value
 from optim_factories.core.resolve import Settings
-from optim_factories.core.settings import OptimizerSettings
-from optim_factories.core.update import OPTIMIZERS
+from optim_factories.core.update import OPTIMIZERS, Update
 
 
 def settle_clip(settings: Settings, field: str, hosts: float | None, is_default: bool) -> float | None:
@@ -27,21 +26,33 @@ def settle_clip(settings: Settings, field: str, hosts: float | None, is_default:
     return limit
 
 
-def check_runs_under_megatron(optimizer: OptimizerSettings, report: Report) -> None:
-    """Reports a PyTorch-path optimizer that cannot update flat stretches of the weights on a GPU."""
-    from optim_factories.runtime.runners.base import is_elementwise  # configuring does without its import time
-
-    update = optimizer.update
-    if update is None or optimizer.foreign is not None:
+def check_runs_under_megatron(settings: Settings, report: Report) -> None:
+    """Reports each PyTorch-path optimizer that cannot update flat stretches of the weights on a GPU."""
+    optimizer = settings.optimizer
+    if optimizer.update is None or optimizer.foreign is not None:
         ours = ", ".join(name for name, cls in OPTIMIZERS.items() if not cls.on_host)
         remedy = f"Megatron shards the state, which another library's class does not allow; use one of {ours}"
-        report.error("optim", optimizer.name, f"{remedy}, or write it for register_optimizer")
-    elif update.on_host:
+        return report.error("optim", optimizer.name, f"{remedy}, or write it for register_optimizer")
+    _check_update(optimizer.update, "optim", "optimizer_fn.backend", report)
+    for index, update in settings.rule_updates.items():
+        rule = f"param_rules[{index}]"
+        _check_update(update, f"{rule}.optimizer", f"{rule}.options.backend", report)
+        if update.own_clip != optimizer.update.own_clip:
+            remedy = (
+                "Megatron clips all gradients alike; set max_grad_norm to None on both optimizers, and use clip_grad"
+            )
+            report.error(f"{rule}.optimizer", update.name, remedy)
+
+
+def _check_update(update: Update, field: str, backend_field: str, report: Report) -> None:
+    from optim_factories.runtime.runners.base import is_elementwise  # configuring does without its import time
+
+    if update.on_host:
         instead = "distributed_fused_adam with config.optimizer_cpu_offload=True"
-        report.error("optim", optimizer.name, f"Megatron keeps the weights on the GPU; use adamw, or {instead}")
+        report.error(field, update.name, f"Megatron keeps the weights on the GPU; use adamw, or {instead}")
     elif update.backend != "torch" and update.library_kernel() and not is_elementwise(update):
         remedy = "under Megatron it would take norms over one shard of each tensor; use backend='torch'"
-        report.error("optimizer_fn.backend", update.backend, remedy)
+        report.error(backend_field, update.backend, remedy)
 
 
 def unclipped(settings: Settings) -> Settings:

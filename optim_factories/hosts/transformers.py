@@ -59,6 +59,25 @@ def _replaced_arguments(args: object) -> dict[str, object]:
     return {name: copy.copy(getattr(args, name, None)) for name in _REPLACED_ARGUMENTS}
 
 
+class _NameTrainersGroups:
+    """Adds names to a checkpoint of the Trainer's own optimizer, whose two groups need not be ours."""
+
+    def __init__(self, trainer: Any, model: nn.Module) -> None:
+        decayed = set(trainer.get_decay_parameter_names(model))
+        trained = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
+        self._groups = [[param for name, param in trained if (name in decayed) == flag] for flag in (True, False)]
+
+    def __call__(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
+        groups = saved.get("param_groups", [])
+        has_names = any("param_names" in group or "rule" in group for group in groups)
+        if has_names or [len(group["params"]) for group in groups] != list(map(len, self._groups)):
+            return None
+        ours = optimizer.param_groups
+        names = {p: name for group in ours for p, name in zip(group["params"], group["param_names"], strict=True)}
+        named = [g | {"param_names": [names.get(p) for p in own]} for g, own in zip(groups, self._groups, strict=True)]
+        return saved | {"param_groups": named}
+
+
 class _Adapter(TrainerCallback):
     def __init__(self, settings: Settings, trainer: Any, own_train: Callable[..., object]) -> None:
         self._settings, self._trainer, self.own_train = settings, trainer, own_train
@@ -83,6 +102,7 @@ class _Adapter(TrainerCallback):
         if trainer.optimizer is None:
             model = trainer.model if model is None else model
             trainer.optimizer = assemble_optimizer(model, unclipped(self._settings), Report())
+            trainer.optimizer.register_load_state_dict_pre_hook(_NameTrainersGroups(trainer, model))
         return trainer.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> ScheduledLR:

@@ -14,6 +14,7 @@ from optim_factories.optimizers import (  # noqa: F401
     lamb,
     lion,
     muon,
+    normuon,
     novograd,
     sgd,
     te_adam,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from optim_factories.core.checks import AtLeastOne, NonNegative, Positive, number
 from optim_factories.core.declarations import Shape, Slot
-from optim_factories.core.registry import define
+from optim_factories.core.registry import added_option, define
 from optim_factories.core.update import Coefficients, Pass, Passes, Result, Step, Tensors, Update
 
 # Each form keeps the names that its library gives the state: rows, columns, and that of a vector.
@@ -60,6 +60,7 @@ class Adafactor(Update):
     scale_parameter: bool | None = None
     master_weights: bool = False
     backend: str = "torch"
+    maximize: bool = added_option(False)
 
     by_shape = True
     backends = ("torch", "transformers")
@@ -101,7 +102,8 @@ class Adafactor(Update):
         size = weight_rms.clamp(min=self.eps2) if relative or self.scale_parameter else torch.ones_like(weight_rms)
         rate = size * (min(self.lr, step.number**-0.5) if relative else self.lr)
         keep = 1 - (self.lr if relative else rate) * self.weight_decay
-        yield Pass(move, keep=keep, rate=rate / (update_rms / self.clip_threshold).clamp(min=1), **direction)
+        rate = rate / (update_rms / self.clip_threshold).clamp(min=1)
+        yield Pass(move, keep=keep, rate=-rate if self.maximize else rate, **direction)
 
     def problems(self) -> Iterator[tuple[str, str]]:
         if self.backend not in self.backends:

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from optim_factories.compat.torch import has_fast_bf16
-from optim_factories.core.checks import Beta, NonNegative, Positive, count, sequence, text
+from optim_factories.core.checks import Beta, NonNegative, Positive, count, sequence
 from optim_factories.core.declarations import HIDDEN, REST, Route
+from optim_factories.core.groups import pattern
 from optim_factories.core.registry import added_option, define
 from optim_factories.core.update import Coefficients, MatrixPass, Pass, Passes, Result, Step, Tensors, Update
 from optim_factories.optimizers.fused_adam import FusedAdam
-
-_QUINTIC = (3.4445, -4.7750, 2.0315)
+from optim_factories.optimizers.newton_schulz import NewtonSchulzCoefficients, orthogonalize, steps_of
 
 
 def direction(p: Tensor, g: Tensor, state: Tensors, c: Coefficients) -> Result:
@@ -27,9 +27,9 @@ def move(p: Tensor, orthogonal: Tensor, state: Tensors, c: Coefficients) -> Resu
 class Muon(Update):
     """Muon on hidden matrices, AdamW on the rest.
 
-    Jordan et al. (2024), as in torch.optim.Muon. Both run under one rate, and `beta1`, `beta2` and `eps` are AdamW's.
-    The output head is found by itself; `adamw_params` instead lists, as globs, the matrices to keep from Muon.
-    Under Megatron, `split_fused` treats the fused QKV as three matrices and a gated `linear_fc1` as two.
+    Jordan et al. (2024), as in torch.optim.Muon. `beta1`, `beta2`, `eps` and `adamw_lr` are AdamW's. The output head is
+    found by itself; `adamw_params` instead lists, as patterns, the matrices to keep from Muon. `split_fused` treats a
+    fused QKV as three matrices, and a fused gate and projection as two.
     """
 
     lr: Positive = 1e-3
@@ -41,36 +41,47 @@ class Muon(Update):
     beta1: Beta = 0.9
     beta2: Beta = 0.95
     eps: Positive = 1e-8
-    adamw_params: Annotated[tuple[str, ...], sequence(text, "['lm_head.*']")] | None = None
+    adamw_params: Annotated[tuple[str, ...], sequence(pattern, "['lm_head.*']")] | None = None
     master_weights: bool = False
-    split_fused: bool = added_option(True)
+    split_fused: bool = added_option(True, positional=True)
+    adamw_lr: Positive | None = added_option(None)
+    ns_coefficients: NewtonSchulzCoefficients | None = added_option(None)
+    layouts: Literal["known", "2d"] = added_option("known", in_groups=False)
 
     state = ("momentum_buffer",)
     counts_steps = False
     runners = ("triton",)
 
     def update(self, step: Step) -> Passes:
-        yield MatrixPass(
+        yield self.matrix_pass(step)
+
+    def matrix_pass(self, step: Step) -> MatrixPass:
+        return MatrixPass(
             Pass(direction, momentum=self.momentum, nesterov=self.nesterov),
-            self._orthogonalize,
+            lambda matrices: torch.mul(
+                self.orthogonalized(matrices), self.size_for(matrices), out=torch.empty_like(matrices)
+            ),
             Pass(move, lr=self.lr, decay=self.weight_decay),
             dtype=torch.bfloat16 if has_fast_bf16(step.device) else torch.float32,
             split_fused=self.split_fused,
         )
 
-    def _orthogonalize(self, matrices: Tensor) -> Tensor:
-        """Moves each singular value towards 1 by Newton-Schulz steps, and scales the result for its shape."""
-        (a, b, c), (rows, columns) = _QUINTIC, matrices.shape[-2:]
-        x = matrices.mT if rows > columns else matrices
-        x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=1e-7)
-        for _ in range(self.ns_steps):
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-        original = self.adjust_lr_fn == "original"
-        size = math.sqrt(max(1, rows / columns)) if original else 0.2 * math.sqrt(max(rows, columns))
-        return torch.mul(x.mT if rows > columns else x, size, out=torch.empty_like(matrices))
+    def orthogonalized(self, matrices: Tensor) -> Tensor:
+        return orthogonalize(matrices, steps_of(self.ns_coefficients, self.ns_steps))
+
+    def size_for(self, matrices: Tensor) -> float:
+        """Returns the factor that suits an orthogonal update to the matrices' shape."""
+        outputs, inputs = matrices.shape[-2:]
+        if self.adjust_lr_fn == "original":
+            return math.sqrt(max(1, outputs / inputs))
+        return 0.2 * math.sqrt(max(outputs, inputs))
 
     def default_routes(self) -> tuple[Route, ...]:
         shared = ("lr", "beta1", "beta2", "eps", "weight_decay", "master_weights", "triton")
-        adamw = Route(FusedAdam(**{name: getattr(self, name) for name in shared}), REST, {"use_muon": False})
-        return adamw, Route(self, HIDDEN, {"use_muon": True}, "adamw_params", self.adamw_params)
+        adamw = FusedAdam(**{name: getattr(self, name) for name in shared})
+        return (
+            Route(adamw, REST, {"use_muon": False}, name="adamw", peak=self.adamw_lr),
+            Route(
+                self, HIDDEN, {"use_muon": True}, "adamw_params", self.adamw_params, as_released=self.layouts == "2d"
+            ),
+        )

@@ -1,5 +1,6 @@
 """What a config will do, worked out without running it."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Optional
 
@@ -8,11 +9,14 @@ import torch
 from optim_factories.core.checks import Precision, Size, check_value
 from optim_factories.core.curve import Curve
 from optim_factories.core.errors import Report
+from optim_factories.core.groups import ParamRule
 from optim_factories.core.resolve import Settings
-from optim_factories.groups.roles import as_groups, entries_of, group_parameters
+from optim_factories.groups.assign import entries_of, roles_in
+from optim_factories.groups.parameters import Entry
+from optim_factories.groups.roles import Members, Role, by_role, shares_of
 from optim_factories.preflight.megatron_memory import fullest_gpu, sizes_of
 from optim_factories.preflight.megatron_model import Skeleton
-from optim_factories.preflight.memory import state_bytes
+from optim_factories.preflight.memory import megatron_bytes, state_bytes
 from optim_factories.preflight.models import meta_model
 from optim_factories.preflight.render import render
 from optim_factories.preflight.validate import Inspection, inspect_config
@@ -41,6 +45,8 @@ class Explanation:
     world_size: int = 1
     memory: dict[str, int] = field(default_factory=dict)
     """Bytes of optimizer state on the fullest rank."""
+    shares: dict[str, float] = field(default_factory=dict)
+    """Each optimizer's share of the trainable parameters."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -107,8 +113,12 @@ def _shown_settings(settings: Settings) -> dict[str, Any]:
     groups = {
         name: getattr(value, "__name__", "set") if name.endswith("_cond") and value else value
         for name, value in vars(settings.groups).items()
-    } | {"no_decay": list(settings.groups.no_decay), "param_rules": list(map(asdict, settings.groups.param_rules))}
+    } | {"no_decay": list(settings.groups.no_decay), "param_rules": list(map(_shown_rule, settings.groups.param_rules))}
     return dict(settings.optimizer.options) | {"clip_grad": settings.clip_grad} | groups
+
+
+def _shown_rule(rule: ParamRule) -> dict[str, Any]:
+    return {key: value for key, value in asdict(rule).items() if value is not None or key == "weight_decay"}
 
 
 def _tick_options(settings: Settings) -> dict[str, Any]:
@@ -138,35 +148,51 @@ def _with_model(
         model = meta_model(str(model), dtype)
         if settings.path == "megatron" or found.run.megatron_strategy:
             report.warn("These are the Hugging Face names; under Megatron, param_rules match Megatron's own.")
-    groups = group_parameters(model, entries_of(model), with_built_conditions(settings), report)
+    members = roles_in(model, entries_of(model), with_built_conditions(settings), report)
     report.raise_problems()
-    memory = state_bytes(settings, groups, world_size)
-    return replace(explanation, groups=_rows(groups), world_size=world_size, memory=memory)
+
+    def whole_state(entry: Entry, role: Role) -> int | None:
+        return next(iter(state_bytes(settings, [(entry, role)], 1).values()), None)
+
+    explanation = _with_groups(explanation, members, settings, whole_state)
+    return replace(explanation, world_size=world_size, memory=state_bytes(settings, members, world_size))
 
 
 def _with_skeleton(
     explanation: Explanation, found: Inspection, model: Skeleton, gpus: int | None, report: Report
 ) -> Explanation:
     run, settings = found.run, found.settings
-    rows = _rows(as_groups([(entry, role) for _, entry, role in model.weights], settings))
+    precision = (run.megatron_plugin or settings.optimizer.options).get("precision", "fp32")
+
+    def whole_state(entry: Entry, role: Role) -> int:
+        each, statistics = megatron_bytes(settings, precision, entry.param.shape, role)
+        return entry.param.numel() * each + statistics
+
+    explanation = _with_groups(explanation, [(entry, role) for _, entry, role in model.weights], settings, whole_state)
     if isinstance(sizes := sizes_of(run.trainer.strategy, gpus), str):
         report.warn(f"The memory is not shown: {sizes}.")
-        return replace(explanation, groups=rows)
-    precision = (run.megatron_plugin or settings.optimizer.options).get("precision", "fp32")
+        return explanation
     memory = {"Megatron": fullest_gpu(model, settings, run.trainer, sizes, precision)}
-    return replace(explanation, groups=rows, world_size=sizes.gpus, memory=memory)
+    return replace(explanation, world_size=sizes.gpus, memory=memory)
 
 
-def _rows(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {
-            "label": group["label"],
-            "tensors": len(group["params"]),
-            "parameters": sum(param.numel() for param in group["params"]),
-            "lr": group["lr"],
-            "weight_decay": group["weight_decay"],
-            "examples": group["param_names"][:_EXAMPLE_NAMES],
-        }
-        for group in groups
-        if group["params"]
-    ]
+def _with_groups(
+    explanation: Explanation, members: Members, settings: Settings, whole_state: Callable[[Entry, Role], int | None]
+) -> Explanation:
+    rows = []
+    for role, entries in by_role(members).items():
+        group, states = role.as_group(settings), [whole_state(entry, role) for entry in entries]
+        rows.append(
+            {
+                "label": group["label"],
+                "optimizer": role.optimizer_name(settings),
+                "tensors": len(entries),
+                "parameters": sum(entry.param.numel() for entry in entries),
+                "lr": group["lr"],
+                "weight_decay": group["weight_decay"],
+                "state_bytes": None if None in states else sum(filter(None, states)),
+                "examples": [entry.name for entry in entries[:_EXAMPLE_NAMES]],
+            }
+        )
+    shares = shares_of(((role, entry.param.numel()) for entry, role in members), settings)
+    return replace(explanation, groups=rows, shares=shares)

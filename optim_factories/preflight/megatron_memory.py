@@ -116,7 +116,7 @@ def _buffers(
             continue
         tensor_ranks = sizes.expert_tensor if is_expert else sizes.tensor
         ranks = tensor_ranks if weight.split else 1
-        widths = megatron_bytes(settings, precision, weight.shape, role.route)
+        widths = megatron_bytes(settings, precision, weight.shape, role)
         held = _Held(math.prod(weight.shape) // ranks, *widths, tied and "word_embeddings" in weight.name)
         buffers[is_expert and sizes.expert > 1].append(held)
     return buffers

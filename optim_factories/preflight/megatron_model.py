@@ -13,9 +13,10 @@ from optim_factories.core.calls import is_a, read_call
 from optim_factories.core.errors import Report
 from optim_factories.core.resolve import Settings
 from optim_factories.core.update import Shape
+from optim_factories.groups.assign import assign_roles
 from optim_factories.groups.megatron import check_numbers, list_globally
 from optim_factories.groups.parameters import Entry
-from optim_factories.groups.roles import Role, assign_roles
+from optim_factories.groups.roles import Role
 from optim_factories.runtime.assemble import built
 
 _NEMO = "nemo.collections.llm.gpt.model"
@@ -74,7 +75,7 @@ def skeleton_of(recipe: Any, settings: Settings, report: Report, with_vocabulary
     vocabulary = _vocabulary(recipe, config, strategy.tensor_model_parallel_size, report) if with_vocabulary else 0
     weights = list(_gpt(config, uses_te, vocabulary))
     weights = list(_with_lora(weights, lora)) if lora else weights
-    root, by_param = _module_of(weights, config.share_embeddings_and_output_weights)
+    root, by_param = _module_of(weights, config)
     entries = [replace(entry, raw_name=_WRAPPERS + entry.raw_name) for entry in list_globally(root)]
     members = assign_roles([(root, entries)], settings, report, under_megatron=True)
     check_numbers(settings.groups, [], strategy.expert_model_parallel_size > 1, report)
@@ -188,9 +189,9 @@ class _Embedding(nn.Module):
     """Its name gives its parameters their kind."""
 
 
-def _module_of(weights: list[Weight], tied: bool) -> tuple[nn.Module, dict[int, Weight]]:
+def _module_of(weights: list[Weight], config: Any) -> tuple[nn.Module, dict[int, Weight]]:
     root, by_param = nn.Module(), {}
-    vars(root)["share_embeddings_and_output_weights"] = tied
+    vars(root)["share_embeddings_and_output_weights"] = config.share_embeddings_and_output_weights
     for weight in weights:
         *path, leaf = weight.name.split(".")
         owner: nn.Module = root
@@ -199,6 +200,7 @@ def _module_of(weights: list[Weight], tied: bool) -> tuple[nn.Module, dict[int, 
                 is_list, is_embedding = name in ("layers", "local_experts"), name.endswith("_embeddings")
                 owner.add_module(name, nn.ModuleList() if is_list else _Embedding() if is_embedding else nn.Module())
             owner = owner.get_submodule(name)
+            vars(owner)["config"] = config
         param = nn.Parameter(torch.empty(weight.shape, device="meta"), weight.trainable)
         owner.register_parameter(leaf, param)
         by_param[id(param)] = weight

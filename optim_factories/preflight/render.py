@@ -15,8 +15,9 @@ from rich.table import Table
 from optim_factories.core.update import OPTIMIZERS
 from optim_factories.factories.plugins import load_plugins
 from optim_factories.factories.registry import FACTORIES
+from optim_factories.groups.roles import shown_shares
 
-WIDTH = 100
+WIDTH, _WIDTH_OF_GROUPS = 100, 130
 _COLUMNS, _ROWS = 64, 8
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _DECAY = {
@@ -41,9 +42,10 @@ def render(explanation: dict[str, Any]) -> str:
         rows = [(f"{key['step']:,}", f"{key['lr']:.4g}", key["note"]) for key in e.key_steps]
         parts += ["\n" + _chart(e.curve), "\n" + table(("step", "lr", ""), rows)]
     if e.groups:
-        parts.append(
-            "\n" + table(("group", "tensors", "parameters", "peak lr", "decay", "such as"), _group_rows(e.groups))
-        )
+        headers = ("group", "optimizer", "tensors", "parameters", "peak lr", "decay", "state", "such as")
+        parts.append("\n" + table(headers, _group_rows(e.groups), _WIDTH_OF_GROUPS))
+    if len(e.shares) > 1:
+        parts.append("\n" + shown_shares(e.shares))
     if e.memory:
         sizes = ", ".join(f"{name} {_size(size)}" for name, size in e.memory.items())
         where = " (host memory)" if e.optimizer in OPTIMIZERS and OPTIMIZERS[e.optimizer].on_host else ""
@@ -68,10 +70,12 @@ def _group_rows(groups: list[dict[str, Any]]) -> list[tuple[str, ...]]:
     return [
         (
             g["label"],
+            g["optimizer"],
             f"{g['tensors']:,}",
             f"{g['parameters']:,}",
             f"{g['lr']:.4g}",
             f"{g['weight_decay']:g}",
+            "" if g["state_bytes"] is None else _size(g["state_bytes"]),
             g["examples"][0],
         )
         for g in groups

@@ -63,7 +63,7 @@ def _checked_model(recipe: object, settings: Settings, run: Run, report: Report,
     if not run.megatron_strategy or report.problems:
         return None
     model = skeleton_of(recipe, with_built_conditions(settings), report, counts)
-    has_patterns = settings.groups.param_rules or any(route.spared for route in settings.optimizer.routes)
+    has_patterns = settings.groups.param_rules or any(route.spared for route in settings.routes())
     if isinstance(model, str) and has_patterns:
         report.warn(f"Patterns are tested only on the worker: {model}.")
     return model
@@ -109,7 +109,7 @@ def _check_against_trainer(settings: Settings, run: Run, report: Report) -> None
     if megatrons_own and run.megatron_plugin:
         check_against_plugin(optimizer.options, run.megatron_plugin, report)
     if run.megatron_strategy and not megatrons_own:
-        check_runs_under_megatron(optimizer, report)
+        check_runs_under_megatron(settings, report)
         warn_of_no_clipping(settings.norm_limit, report)
         if not run.megatron_ddp:
             report.error("optim", optimizer.name, SHARDED_BY_FSDP)

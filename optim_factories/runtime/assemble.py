@@ -15,11 +15,13 @@ from optim_factories.core.checks import check_length
 from optim_factories.core.curve import Curve, plan_curve
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.external import External
+from optim_factories.core.groups import NEMO_GROUPS
 from optim_factories.core.megatron import NEEDS_MEGATRON
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import StepSize
-from optim_factories.groups.released import regrouped_names
-from optim_factories.groups.roles import entries_of, group_parameters
+from optim_factories.groups.assign import entries_of, roles_in
+from optim_factories.groups.matrices import layouts_in_run
+from optim_factories.groups.roles import Role, as_groups, log_shares
 
 
 def built(value: Any) -> Any:
@@ -49,20 +51,28 @@ def assemble_optimizer(model: nn.Module, settings: Settings, report: Report, emp
     from optim_factories.runtime.create import create_optimizer
     from optim_factories.runtime.external import create_external
     from optim_factories.runtime.group_settings import keep_peaks
+    from optim_factories.runtime.released_runs import ReleasedRun
+    from optim_factories.runtime.sharding import Sharding
 
     report.raise_problems()
     entries, foreign = entries_of(model), settings.optimizer.foreign
-    # NeMo's own grouping can leave a group empty, which a flat checkpoint cannot hold.
-    groups = [group for group in group_parameters(model, entries, settings, report) if group["params"] or empty_groups]
+    members = roles_in(model, entries, settings, report)
     report.conclude()
+    # NeMo's own grouping makes these two even if one is empty, which a flat checkpoint cannot hold.
+    is_nemos = settings.groups.no_decay == (NEMO_GROUPS,) and len(settings.routes()) == 1
+    groups = as_groups(members, settings, (Role(), Role(exempt=True)) if is_nemos and empty_groups else ())
     if isinstance(foreign, External):
         return create_external(groups, foreign, settings.clip_grad)
     if foreign is not None:
         keep_peaks(own := built(foreign)(groups))
         return own
     assert settings.optimizer.update is not None
-    optimizer = create_optimizer(groups, settings.optimizer.update, settings.clip_grad)
-    optimizer.regrouped = regrouped_names(model, entries, settings)
+    sharding = Sharding(layouts_in_run(entries, settings))
+    optimizer = create_optimizer(groups, settings.optimizer.update, settings.clip_grad, sharding)
+    log_shares(((role, entry.param.numel()) for entry, role in members), settings)
+    optimizer.released = ReleasedRun.of(entries, members, settings)
+    for group in (optimizer.defaults, *optimizer.param_groups) if settings.as_released else ():
+        group["format_version"] = 1
     return optimizer
 
 

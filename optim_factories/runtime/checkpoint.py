@@ -1,6 +1,7 @@
 """Decides whether saved optimizer state fits, ours or that of NeMo's factories, and what to take from it."""
 
-from collections.abc import Container, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,14 @@ from optim_factories.core.declarations import MASTER
 from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import logger
 from optim_factories.core.settings import mirror_of
-from optim_factories.core.update import Update
+from optim_factories.core.update import Update, identity_of
 from optim_factories.runtime.batch import Group, State
 from optim_factories.runtime.sharding import Placement, local, whole
 from optim_factories.runtime.slots import STEP, slots_of, working_device, working_dtype
 from optim_factories.runtime.state import HostState, new_step
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 took each weight as it lies. The groups of a run that began then keep that number."""
 START_AFRESH = "restore the config that wrote it, or start afresh in another directory"
 _ADAM_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", MASTER}
 
@@ -35,9 +37,8 @@ def check_version(saved: Saved) -> None:
         raise refusal("checkpoint.format_version", saved["format_version"], remedy)
 
 
-def identity_of(update: Update) -> Group:
-    """Returns the keys by which a group tells whose state it is. `rule` is format 1's word for the family."""
-    return {"optimizer": update.name, "rule": update.family, "decay": update.decay}
+def began_in_format_1(groups: Sequence[Group]) -> bool:
+    return any(group.get("format_version") == 1 for group in groups)
 
 
 def check_same_optimizer(theirs: Group, ours: Group) -> None:
@@ -78,31 +79,36 @@ class Pairing:
         return {key: v for key, v in found.items() if v is not None and not (isinstance(v, dict) and not v)}
 
 
-def pair(saved: Saved, groups: list[Group], regrouped: frozenset[str]) -> Pairing:
-    """Matches a state dict with today's groups, or refuses it."""
+def pair(saved: Saved, groups: list[Group], marks: Sequence[str] = ()) -> Pairing:
+    """Matches a state dict with today's groups, or refuses it. `marks` are the keys that tell routes apart."""
     if not saved.get("param_groups") or "state" not in saved:
         raise refusal("checkpoint", sorted(saved), "this is not the state of a PyTorch-path optimizer")
     saved_groups = saved["param_groups"]
-    first = next((group for group in saved_groups if "rule" in group), None) or _identify_foreign(saved)
+    known = [group for group in saved_groups if "rule" in group] or [_identify_foreign(saved)]
     check_version(saved)
-    check_version(first)
-    check_same_optimizer(first, groups[0])
+    check_version(known[0])
+    check_same_optimizer(next((each for each in known if each["rule"] == groups[0]["rule"]), known[0]), groups[0])
 
     ours, theirs = _members(groups), _members(saved_groups)
     try:
         pairs = _in_order(ours, theirs)
     except OptimConfigError:
-        if not (pairs := _with_corrected_groups(ours, theirs, regrouped)):
+        # Another library, or an earlier release, may have formed other groups from the same settings.
+        if known[0].get("format_version", 1) > 1 or not (pairs := _by_name(ours, theirs, groups, saved_groups)):
             raise
+    sources: dict[int, Counter[int]] = defaultdict(Counter)
     states = {}
-    continued: dict[int, int] = {}
     for index, param, saved_index, key in pairs:
-        continued.setdefault(index, saved_index)
-        saved_group = saved_groups[saved_index]
+        sources[index][saved_index] += 1
         states[param] = state = dict(saved["state"].get(key, {}))
-        if state and "step" in saved_group:  # Transformer Engine counts steps per group
-            state.setdefault("step", saved_group["step"])
-    return Pairing([continued.get(index) for index in range(len(groups))], states)
+        if state and "step" in saved_groups[saved_index]:  # Transformer Engine counts steps per group
+            state.setdefault("step", saved_groups[saved_index]["step"])
+    for group, source in ((groups[index], saved_groups[each]) for index in sources for each in sources[index]):
+        check_same_optimizer(source if "rule" in source else known[0], group)
+        for key in (key for key in marks if key in source and group.get(key, source[key]) != source[key]):
+            remedy = f"the checkpoint has {key}={source[key]} for some of this group's parameters; {START_AFRESH}"
+            raise refusal("parameter groups", group.get("label"), remedy)
+    return Pairing([sources[i].most_common()[0][0] if i in sources else None for i in range(len(groups))], states)
 
 
 def _members(groups: list[Group]) -> Members:
@@ -136,41 +142,39 @@ def _in_order(ours: Members, theirs: Members) -> Pairs:
     return pairs
 
 
-def _with_corrected_groups(ours: Members, theirs: Members, regrouped: frozenset[str]) -> Pairs:
-    """Pairs the regrouped parameters by name, wherever they were, and the others in order. Empty if that fails."""
-    saved = {name: (index, key) for index, members in theirs for name, key in members if name}
-    counterparts = {
-        name: name if name in saved else next((s for s in saved if _same_name(name, s)), None) for name in regrouped
-    }
-    if not regrouped or None in counterparts.values():
+def _by_name(ours: Members, theirs: Members, groups: list[Group], saved_groups: list[Group]) -> Pairs:
+    """Pairs the parameters by name, wherever they were, and says which have moved. Empty if the names differ."""
+    waiting = defaultdict(list)
+    for index, name, key in ((index, *member) for index, members in theirs for member in members):
+        waiting[name].append((index, key))
+    pairs: Pairs = []
+    moved = []
+    for index, name, param in ((index, *member) for index, members in ours for member in members):
+        match = name if name in waiting else next((each for each in waiting if _same_name(name, each)), None)
+        if not (name and match and waiting[match]):
+            return []
+        saved_index, key = waiting[match].pop(0)
+        pairs.append((index, param, saved_index, key))
+        group, source = groups[index], saved_groups[saved_index]
+        is_decayed_alike = bool(group["weight_decay"]) == bool(source.get("weight_decay"))
+        if not is_decayed_alike or source.get("label", group.get("label")) != group.get("label"):
+            moved.append(name)
+    if any(waiting.values()):
         return []
-
-    def without(groups: Members, names: Container[str | None]) -> Members:
-        return [(index, [member for member in members if member[0] not in names]) for index, members in groups]
-
-    try:
-        pairs = _in_order(without(ours, regrouped), without(theirs, set(counterparts.values())))
-    except OptimConfigError:
-        return []
-    logger.warning(
-        "The checkpoint groups %d parameters as an earlier release did, such as %s. They resume in today's groups.",
-        len(regrouped),
-        min(regrouped),
-    )
-    moved = ((index, param, name) for index, members in ours for name, param in members if name in regrouped)
-    return pairs + [(index, param, *saved[counterparts[name]]) for index, param, name in moved]  # type: ignore[index]
+    if moved:
+        logger.warning(
+            "The checkpoint has %d parameters in other groups, such as %s. They keep their state, and resume in "
+            "today's groups, with today's rate and decay.",
+            len(moved),
+            moved[0],
+        )
+    return pairs
 
 
 def import_state(update: Update, param: Tensor, placement: Placement, saved: State) -> State:
     """Returns copies of the saved tensors, in the working dtype and cut as the parameter is."""
     dtype, device = working_dtype(update, param), working_device(update, param)
-    slots, state = {slot.name: slot for slot in slots_of(update, param, placement.shape)}, {}
-    moments, saved_moments = slots.keys() - {MASTER}, saved.keys() - {MASTER, STEP}
-    if moments and saved_moments and moments.isdisjoint(saved_moments):  # it has moved to another route
-        logger.warning(
-            "A parameter of shape %s is now updated in another way; its moments start again.", [*param.shape]
-        )
-        saved = {key: value for key, value in saved.items() if key == MASTER}
+    slots, state = {slot.name: slot for slot in slots_of(update, param, placement)}, {}
     for key, value in saved.items():
         slot = slots.get(key)
         if slot and value.shape != (param.shape if slot.shape is None else tuple(slot.shape)):

@@ -9,21 +9,22 @@ import torch
 
 from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import logger
-from optim_factories.core.settings import OptimizerSettings
-from optim_factories.core.update import Update
+from optim_factories.core.resolve import Settings
+from optim_factories.core.update import Update, identity_of
 from optim_factories.runtime.batch import Group
-from optim_factories.runtime.checkpoint import FORMAT_VERSION, identity_of
+from optim_factories.runtime.checkpoint import FORMAT_VERSION
 from optim_factories.runtime.optimizer import ManagedOptimizer, optimizer_class
 from optim_factories.runtime.runners.vendors import library_class
 from optim_factories.runtime.sharding import Sharding
 from optim_factories.runtime.slots import narrow_dtypes, working_dtype
 
 
-def require_backend(settings: OptimizerSettings) -> None:
+def require_backends(settings: Settings) -> None:
     """Fails before the model is built if a GPU library is missing."""
-    update = settings.update
-    if update and settings.foreign is None and update.backend in ("te", "apex") and not update.fallback:
-        library_class(update)
+    main = settings.optimizer.update
+    for update in (main, *settings.rule_updates.values()) if settings.optimizer.foreign is None else ():
+        if update and update.backend in ("te", "apex") and not (update is main and update.fallback):
+            library_class(update)
 
 
 def defaults_of(update: Update, clip_grad: float | None) -> Group:
@@ -55,7 +56,8 @@ def create_optimizer(
         logger.warning("%s; falling back to the same maths on %s.", cause, optimizer.describe_kernel())
     else:
         logger.info("%s: backend %s, on %s.", update.name, update.backend, optimizer.describe_kernel())
-    if any(working_dtype(update, p) == torch.float16 for group in optimizer.param_groups for p in group["params"]):
+    groups = [(optimizer.update_in(group), group["params"]) for group in optimizer.param_groups]
+    if any(working_dtype(own, param) == torch.float16 for own, params in groups for param in params):
         logger.warning(
             "%s keeps fp16 state for fp16 parameters, which underflows; set master_weights=True.", update.name
         )

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from optim_factories.core.errors import Report, refusal
+from optim_factories.core.errors import Report, refusal, suggest
 from optim_factories.core.external import External
 from optim_factories.core.log import logger, warn_once
-from optim_factories.groups.roles import is_flattened
+from optim_factories.groups.assign import is_flattened
 from optim_factories.runtime import checkpoint
 from optim_factories.runtime.batch import Group, indices_by, pick
 from optim_factories.runtime.checkpoint import FORMAT_VERSION
@@ -19,6 +19,7 @@ from optim_factories.runtime.sharding import Sharding, locals_of, placed_like
 from optim_factories.runtime.slots import LOW_PRECISION
 
 _OURS = ("optimizer", "rule", "decay", "format_version", "peak_lr", "label", "lr_mult", "param_names")
+_NO_OPTIONS = ("params", "weight_decay", "initial_weight_decay", "final_weight_decay", "weight_decay_shape")
 
 
 class _Driven(ConfiguredOptimizer):
@@ -73,7 +74,7 @@ class _Driven(ConfiguredOptimizer):
             scale_in_place(pick(grads, each), scale)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pairing = checkpoint.pair(state_dict, self.param_groups, frozenset())
+        pairing = checkpoint.pair(state_dict, self.param_groups)
         before = [dict(group) for group in self.param_groups]
 
         def keep_settings(_: object) -> None:
@@ -107,6 +108,7 @@ def create_external(groups: Iterable, external: External, clip_grad: float | Non
     for group in groups if "weight_decay" not in arguments else ():
         if isinstance(group, dict) and (decay := group.get("weight_decay") or group.get("final_weight_decay")):
             raise refusal("weight_decay", decay, f"{cls.__name__} has no weight decay; use 0 for every group")
+    asked = [dict(group) for group in groups if isinstance(group, dict) and "label" in group]
     name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
     optimizer._clip_grad = clip_grad
     optimizer._identity = {"optimizer": name, "rule": name, "decay": "unknown", "format_version": FORMAT_VERSION}
@@ -114,6 +116,9 @@ def create_external(groups: Iterable, external: External, clip_grad: float | Non
         cls.__init__(optimizer, groups, **arguments)  # type: ignore[misc]
     except (TypeError, ValueError) as error:
         raise refusal("optimizer_fn.target", external.target, f"it refuses its arguments: {error}") from error
+    for key in (key for group in asked for key in group.keys() - optimizer.defaults.keys() - {*_OURS, *_NO_OPTIONS}):
+        remedy = f"{cls.__name__} does not read it from a parameter group; {suggest(key, optimizer.defaults)}"
+        raise refusal("param_rules.options", key, remedy)
     if clip_grad:  # a fused class would unscale fp16 gradients itself, after they were clipped
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
     logger.info("external: %s, on its own kernel.", external.target)

@@ -64,8 +64,7 @@ class ConfiguredOptimizer(Optimizer):
     """Remembers each group's settings as they were configured, to tell them from what others write later."""
 
     reports_changes = True
-    regrouped: frozenset[str] = frozenset()
-    """The names of the parameters that format 1 put in other groups."""
+    was_regrouped = False
 
     @functools.cached_property
     def _configured(self) -> list[Group]:
@@ -77,7 +76,7 @@ class ConfiguredOptimizer(Optimizer):
         return self._configured[: len(self.param_groups)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_configured": self._configured, "regrouped": self.regrouped}
+        return super().__getstate__() | {"_configured": self._configured}
 
     def add_param_group(self, param_group: Group) -> None:
         params = param_group["params"] = as_list(param_group["params"])
@@ -94,6 +93,13 @@ class ConfiguredOptimizer(Optimizer):
             self.param_groups.pop()
             raise
         self._configured_groups()
+
+    def _replace_groups(self, groups: list[Group]) -> None:
+        """Puts new groups in the place of the old, in the list that trainers and schedulers hold."""
+        configured = dict(zip(map(id, self.param_groups), self._configured_groups(), strict=True))
+        self._configured[:] = [configured.get(id(group)) or _settings_of(group) for group in groups]
+        self.param_groups[:] = groups
+        self.was_regrouped = True
 
     def _admit(self, group: Group) -> None:
         """Raises OptimConfigError if the group cannot be updated."""

@@ -44,13 +44,15 @@ def global_norm(local_squares: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> Tens
     return torch.stack([each.to(device, non_blocking=True) for each, _ in local_squares]).sum().sqrt()
 
 
-def clipping_factor(norm: Tensor, clip_grad: float | None, own_clip: float | None = None) -> Tensor | None:
+def clipping_factor(
+    norm: Tensor, clip_grad: float | None, own_clip: float | None = None, own_norm: Tensor | None = None
+) -> Tensor | None:
     """Returns the factor that clips the gradients, or None for 1. Runners apply it as they read them."""
     scale = torch.ones_like(norm)
     if clip_grad:
         scale = scale.minimum(clip_grad / (norm + 1e-6))
     if own_clip:
-        scale = scale.minimum(own_clip / norm)
+        scale = scale.minimum(own_clip / (norm if own_norm is None else own_norm))
     # On a GPU the comparison would stall the stream.
     return None if scale.is_cpu and scale == 1 else scale
 

@@ -1,5 +1,6 @@
 """The torch.optim.Optimizer that runs any update."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
@@ -11,13 +12,14 @@ from torch.optim import Optimizer
 from optim_factories.core.calls import cached
 from optim_factories.core.declarations import Route, Slot
 from optim_factories.core.errors import refusal
-from optim_factories.core.update import Update, route_for, routes_of
+from optim_factories.core.update import Update, find_optimizer, route_for, routes_of
 from optim_factories.runtime import checkpoint
 from optim_factories.runtime.batch import Group, State, indices_by, pick
 from optim_factories.runtime.group_settings import ConfiguredOptimizer, as_list
 from optim_factories.runtime.masters import MasterEdits
 from optim_factories.runtime.norms import clipping_factor, global_norm
 from optim_factories.runtime.plan import Planner, Work
+from optim_factories.runtime.released_runs import ReleasedRun, log_routes_on_resume
 from optim_factories.runtime.runners.base import Runner
 from optim_factories.runtime.runners.choice import Runners
 from optim_factories.runtime.sharding import Sharding, sum_over_ranks
@@ -35,6 +37,8 @@ class ManagedOptimizer(ConfiguredOptimizer):
     splits_groups = True
     clips = True
     """False if its host clips for it, over more parameters than it holds."""
+    released: ReleasedRun | None = None
+    """What its model's groups and layouts are in a run that began in format 1."""
 
     def __init__(self, params: Iterable, defaults: Group, sharding: Sharding | None = None) -> None:
         self._start(sharding)
@@ -44,14 +48,17 @@ class ManagedOptimizer(ConfiguredOptimizer):
     def _start(self, sharding: Sharding | None = None) -> None:
         self.sharding, self._master_edits = sharding or Sharding(), MasterEdits()
         self._runners = Runners(self._count_parameters)
-        self._planner = Planner(self.update_class, self.sharding, self._runners)
+        self._planner = Planner(self.update_in, self.sharding, self._runners)
 
     def __reduce_ex__(self, protocol: object) -> tuple:
         return _new, (self.update_class, type(self).__bases__[1:]), self.__getstate__()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"layouts": self.sharding.layouts, "released": self.released}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
-        self._start()
+        self._start(Sharding(vars(self).pop("layouts", None)))
 
     def _count_parameters(self) -> int:
         return sum(param.numel() for group in self.param_groups for param in group["params"])
@@ -62,10 +69,14 @@ class ManagedOptimizer(ConfiguredOptimizer):
         routes = self._routes_of(self.defaults | param_group)
         if param_group.keys() >= routes[0].marks.keys() or not self.splits_groups:
             return super().add_param_group(param_group)
-        shapes = [(each[1] if isinstance(each, tuple) else each).shape for each in params]
-        for index, chosen in sorted(indices_by(route_for(routes, {}, shape) for shape in shapes).items(), reverse=True):
+        tensors = (each[1] if isinstance(each, tuple) else each for each in params)
+        taken = indices_by(route_for(routes, {}, self.sharding.placement(each).holds_matrices) for each in tensors)
+        for index, chosen in sorted(taken.items(), reverse=True):
             lists = {name: pick(param_group[name], chosen) for name in ("params", "param_names") if name in param_group}
-            super().add_param_group(param_group | lists | dict(routes[index].marks))
+            group: Group = param_group | lists | dict(routes[index].marks)
+            if peak := routes[index].peak:
+                group["lr"] = group.get("lr", self.defaults["lr"]) * peak / self.defaults["lr"]
+            super().add_param_group(group)
 
     def _admit(self, group: Group) -> None:
         chosen = list(self._runners_of(group))
@@ -82,8 +93,15 @@ class ManagedOptimizer(ConfiguredOptimizer):
             # A captured step reads a tensor anew at each replay, and would keep a number for good.
             group["lr"] = torch.tensor(group["lr"], dtype=torch.float32, device=chosen[0][2].device)
 
+    def update_in(self, group: Group) -> Update:
+        """Returns the group's optimizer with its options. A rule may have named another than this one."""
+        name = group.get("optimizer", self.defaults["optimizer"])
+        if (cls := self.update_class if name == self.defaults["optimizer"] else find_optimizer(name)) is None:
+            raise refusal("optimizer", name, "it is not known here; import the module that registers it")
+        return cls.from_group(group)
+
     def _routes_of(self, group: Group) -> list[Route]:
-        return routes_of(self.update_class.from_group(group))
+        return routes_of(self.update_in(group))
 
     def _runners_of(self, group: Group) -> Iterator[tuple[Runner, Route, Tensor]]:
         """Yields the runner and the route chosen for each kind of parameter in the group, with one such parameter."""
@@ -94,10 +112,10 @@ class ManagedOptimizer(ConfiguredOptimizer):
 
     def update_of(self, group: Group, param: Tensor) -> Update:
         routes = self._routes_of(group)
-        return routes[route_for(routes, group, self.sharding.placement(param).shape)].update
+        return routes[route_for(routes, group, self.sharding.placement(param).holds_matrices)].update
 
     def slots_of(self, group: Group, param: Tensor) -> tuple[Slot, ...]:
-        return slots_of(self.update_of(group, param), param, self.sharding.placement(param).shape)
+        return slots_of(self.update_of(group, param), param, self.sharding.placement(param))
 
     def describe_kernel(self) -> str:
         chosen = (each for group in self.param_groups for each in self._runners_of(group))
@@ -117,11 +135,11 @@ class ManagedOptimizer(ConfiguredOptimizer):
         groups = enumerate(self.param_groups)
         work = [each for index, group in groups for each in self._planner.work_for(index, group, self.state)]
         if work and not (is_first and self._only_makes_state(work)):
-            scale = self._gradient_scale(work)
+            scales = self._gradient_scales(work)
             for _, batch in work:
                 self._master_edits.apply(batch)
                 count_step(batch)
-            _run_together(work, scale)
+            _run_together(work, scales)
             for _, batch in work:
                 self._master_edits.note(batch)
         return loss
@@ -129,7 +147,7 @@ class ManagedOptimizer(ConfiguredOptimizer):
     def _check_capturable(self) -> None:
         for group in (group for group in self.param_groups if group["params"]):
             reads_rate = all(runner.reads_tensor_rate for runner, _, _ in self._runners_of(group))
-            counts = group.get("capturable") or not self.update_class.counts_steps
+            counts = group.get("capturable") or not self.update_in(group).counts_steps
             if not (reads_rate and counts and getattr(group["lr"], "is_cuda", False)) or "final_weight_decay" in group:
                 cause = "a CUDA graph would keep this step's rate, decay and count for good"
                 remedy = "leave the step out of it, or use adamw with capturable=True and one decay"
@@ -158,14 +176,23 @@ class ManagedOptimizer(ConfiguredOptimizer):
     def _grad_norm(self, work: Work) -> Tensor:
         return global_norm([(runner.grad_squares(batch), batch.placement().cuts) for runner, batch in work])
 
-    def _gradient_scale(self, work: Work) -> Tensor | None:
-        clip, own_clip = self.defaults["clip_grad"], work[0][1].update.own_clip
-        return clipping_factor(self._grad_norm(work), clip, own_clip) if self.clips and (clip or own_clip) else None
+    def _gradient_scales(self, work: Work) -> list[Tensor | None]:
+        """Returns each batch's clipping factor. An update's own limit is on the groups that share that limit."""
+        clip = self.defaults["clip_grad"]
+        limits = {index: self.update_in(self.param_groups[index]).own_clip for index in {b.group for _, b in work}}
+        if not self.clips or not (clip or any(limits.values())):
+            return [None] * len(work)
+        alike = indices_by(limits[batch.group] for _, batch in work)
+        norms = {limit: self._grad_norm(pick(work, indices)) for limit, indices in alike.items()}
+        first, *others = norms.values()
+        norm = functools.reduce(lambda total, each: total.hypot(each.to(total)), others, first)
+        factors = {limit: clipping_factor(norm, clip, limit, own.to(norm)) for limit, own in norms.items()}
+        return [factors[limits[batch.group]] for _, batch in work]
 
     def export_state(self, group: Group, param: Tensor, state: State | None = None) -> State:
         """Returns a parameter's state as checkpoints hold it, whatever form the backend keeps it in."""
         state = self.state.get(param, {}) if state is None else state
-        update = self.update_of(group, param) if self.defaults["backend"] != "torch" else None
+        update = self.update_of(group, param) if group.get("backend", "torch") != "torch" else None
         return self._runners.choose(update, param).export_state(update, param, state) if update else dict(state)
 
     def adopt_state(self, group: Group, param: Tensor, state: State) -> None:
@@ -180,19 +207,45 @@ class ManagedOptimizer(ConfiguredOptimizer):
                     saved["state"][key] = self.export_state(group, param, saved["state"][key])
         return saved
 
+    def _arranged_for(self, saved_groups: list[Group]) -> tuple[list[Group], Sharding]:
+        """Returns the groups and the layouts with which the run that saved these goes on."""
+        if self.released is None or not checkpoint.began_in_format_1(saved_groups):
+            return self.param_groups, self.sharding
+        return self.released.groups_for(saved_groups, self.param_groups, self.defaults), Sharding(self.released.layouts)
+
+    def prepare_to_load(self, saved_groups: list[Group]) -> None:
+        """Takes the routes and splits of a run that began in format 1. Call it early if state is read in place."""
+        began_then = checkpoint.began_in_format_1(saved_groups)
+        log_routes_on_resume(self._routes_of(self.defaults), began_then, self.defaults["format_version"] == 1)
+        if not began_then:
+            return
+        groups, sharding = self._arranged_for(saved_groups)
+        if groups is not self.param_groups:
+            self._replace_groups(groups)
+            self.state.clear()
+        for group in (self.defaults, *self.param_groups):
+            group["format_version"] = 1
+        self._start(sharding)
+
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the state and keeps the configured settings. A checkpoint that does not fit changes nothing."""
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, dict(state_dict)) or state_dict
-        pairing = checkpoint.pair(state_dict, self.param_groups, self.regrouped)
+        saved_groups = state_dict.get("param_groups") or []
+        groups, sharding = self._arranged_for(saved_groups)
+        marks = [key for group in groups for key in self._routes_of(group)[0].marks]
+        pairing = checkpoint.pair(state_dict, groups, list(set(marks)))
         loaded = []
         with torch.no_grad():
-            for group in self.param_groups:
+            for group in groups:
+                routes = self._routes_of(group)
                 for param in group["params"]:
                     if saved := pairing.state_of(param):
-                        update, placement = self.update_of(group, param), self.sharding.placement(param)
+                        placement = sharding.placement(param)
+                        update = routes[route_for(routes, group, placement.holds_matrices)].update
                         loaded.append((group, param, checkpoint.import_state(update, param, placement, saved)))
+            self.prepare_to_load(saved_groups)
             self.state.clear()
             for each in loaded:
                 self.adopt_state(*each)
@@ -202,11 +255,11 @@ class ManagedOptimizer(ConfiguredOptimizer):
             post_hook(self)
 
 
-def _run_together(work: Work, scale: Tensor | None) -> None:
+def _run_together(work: Work, scales: list[Tensor | None]) -> None:
     """Advances all batches to their next sums, so that one collective serves them all."""
     running = [
         (runner.step(batch, None if scale is None else scale.to(batch.device)), batch.placement().cuts)
-        for runner, batch in work
+        for (runner, batch), scale in zip(work, scales, strict=True)
     ]
     while running:
         waiting = [(steps, cuts, sums) for steps, cuts in running if (sums := next(steps, None)) is not None]

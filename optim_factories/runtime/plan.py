@@ -18,7 +18,7 @@ from optim_factories.runtime.batch import Batch, Group, State, split_by
 from optim_factories.runtime.runners.base import Runner
 from optim_factories.runtime.runners.choice import Runners
 from optim_factories.runtime.sharding import Sharding, locals_of, placed_like
-from optim_factories.runtime.slots import STEP
+from optim_factories.runtime.slots import STEP, slots_of
 from optim_factories.runtime.state import by_step_number
 
 Work = list[tuple[Runner, Batch]]
@@ -51,8 +51,8 @@ class _Planned:
 class Planner:
     """Plans each group's step once, and again whenever something that the plan relied on has changed."""
 
-    def __init__(self, update_class: type[Update], sharding: Sharding, runners: Runners) -> None:
-        self._update_class, self._sharding, self._runners = update_class, sharding, runners
+    def __init__(self, update_in: Callable[[Group], Update], sharding: Sharding, runners: Runners) -> None:
+        self._update_in, self._sharding, self._runners = update_in, sharding, runners
         self._plans: dict[int, tuple[object, list[_Planned]]] = {}
 
     def work_for(self, index: int, group: Group, state: dict[Tensor, State]) -> Work:
@@ -80,12 +80,12 @@ class Planner:
 
     def alike(self, group: Group, params: list[Tensor], *more: Iterable) -> Iterator[tuple[int, Sequence[int]]]:
         """Yields the indices of parameters that one runner can take, each with the number of their route."""
-        routes, parts = routes_of(self._update_class.from_group(group)), locals_of(params)
+        routes, parts = routes_of(self._update_in(group)), locals_of(params)
         keys = [map(_DTYPE, parts), map(_DEVICE, parts), map(type, parts), self._sharding.kinds(params), *more]
         if len(routes) > 1:
-            keys.append(route_for(routes, group, shape) for shape in self._sharding.shapes(params))
+            keys.append(route_for(routes, group, self._sharding.placement(param).holds_matrices) for param in params)
         for indices in split_by(len(params), *keys):
-            yield route_for(routes, group, self._sharding.placement(params[indices[0]]).shape), indices
+            yield route_for(routes, group, self._sharding.placement(params[indices[0]]).holds_matrices), indices
 
     def _with_gradients(self, index: int, group: Group, state: dict[Tensor, State]) -> Batch:
         params = group["params"]
@@ -93,13 +93,13 @@ class Planner:
         if set(map(type, grads)) != {Tensor}:
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
             grads = locals_of([placed_like(grad, param) for param in params if (grad := param.grad) is not None])
-        update, states = self._update_class.from_group(group), list(map(state.__getitem__, params))
+        update, states = self._update_in(group), list(map(state.__getitem__, params))
         return Batch(update, self._sharding, index, list(range(len(params))), params, states, locals_of(params), grads)
 
     def _premises(self, group: Group, everything: Batch, routes: Sequence[Route]) -> object:
         """Returns what a plan relies on, apart from the tensors' forms. A new rate or decay is no reason to plan."""
         update, params = everything.update, everything.params
-        options = vars(update) | {"lr": None, "weight_decay": bool(update.weight_decay)}
+        options = vars(update) | {"class": type(update), "lr": None, "weight_decay": bool(update.weight_decay)}
         marks = [group.get(key) for route in routes for key in route.marks]
         is_sharded = everything.weights is not params
         return options, marks, list(map(id, params)), is_sharded and self._sharding.kinds(params)
@@ -109,10 +109,17 @@ class Planner:
         for route, indices in self.alike(group, everything.params, map(_DTYPE, grads), map(_IS_SPARSE, grads)):
             alike = replace(everything.pick(indices), update=routes[route].update)
             runner = self._runners.choose(alike.update, alike.params[0], alike.grads[0].is_sparse)
-            for part in split_by(len(indices), self._sharding.shapes(alike.params) if runner.one_shape else ()):
+            for part in split_by(len(indices), *self._forms(alike, runner)):
                 for batch in runner.prepare(alike.pick(part)):
                     columns, fits = tuple(batch.columns), guard_of(_tensors_of(batch))
                     yield _Planned(runner, route, batch.positions, batch.slots, columns, batch.number, fits), batch
+
+    def _forms(self, batch: Batch, runner: Runner) -> Iterator[Iterable]:
+        """Yields what else the tensors of one batch have to share."""
+        if runner.one_shape:
+            yield self._sharding.shapes(batch.params)
+        if any(slot.per_row for slot in batch.update.state_slots(batch.placement().shape)):
+            yield (slots_of(batch.update, param, self._sharding.placement(param)) for param in batch.params)
 
 
 def _tensors_of(batch: Batch) -> list[Tensor]:

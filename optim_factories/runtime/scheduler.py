@@ -12,7 +12,7 @@ from optim_factories.core.errors import refusal
 from optim_factories.core.log import log_resume_changes, logger, same_value
 from optim_factories.core.schedule import remaining
 from optim_factories.runtime.checkpoint import FORMAT_VERSION, check_version
-from optim_factories.runtime.group_settings import set_rate
+from optim_factories.runtime.group_settings import peak_of, set_rate
 
 # It follows the schedule's name in the state of a scheduler that was not in charge. A key of its own would make older
 # checkpoints unreadable to torch.distributed.checkpoint.
@@ -95,6 +95,8 @@ class ScheduledLR(LRScheduler):
 
     def _after_optimizer_loads(self, _: object) -> None:
         self._rates_as_loaded, self._last_update = self._rates(), None
+        if getattr(self.optimizer, "was_regrouped", False):
+            self.base_lrs = [peak_of(group) for group in self.optimizer.param_groups]
         if self._just_loaded:  # the scheduler was loaded first, and the optimizer has brought back the saved rate
             self.move_to(self.last_epoch)
 

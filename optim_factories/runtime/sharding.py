@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from optim_factories.core.declarations import Shape
+from optim_factories.groups.assign import is_flattened
 from optim_factories.groups.layouts import Layout
-from optim_factories.groups.roles import is_flattened
 
 _FLATTENED = "FSDP1 flattens parameters, so norms and clip_grad would be wrong; use FSDP2"
 
@@ -27,6 +27,8 @@ class Cut:
     dim: int | None
     """None cuts the flattened tensor."""
     sizes: tuple[int, ...]
+    stripes: int = 1
+    """The dimension holds this many equal runs, such as a gate and its projection, and each run is divided."""
 
     @property
     def start(self) -> int:
@@ -39,7 +41,17 @@ class Cut:
         return *whole[: self.dim], self.sizes[rank], *whole[self.dim + 1 :]
 
     def split(self, whole: Tensor) -> Sequence[Tensor]:
-        return whole.flatten().split(self.sizes) if self.dim is None else whole.split(self.sizes, self.dim)
+        if self.dim is None:
+            return whole.flatten().split(self.sizes)
+        runs = whole.unflatten(self.dim, (self.stripes, sum(self.sizes) // self.stripes))
+        parts = runs.split([size // self.stripes for size in self.sizes], self.dim + 1)
+        return [part.flatten(self.dim, self.dim + 1) for part in parts]
+
+    def join(self, parts: Sequence[Tensor], shape: Shape) -> Tensor:
+        """Undoes `split`."""
+        dim = self.dim or 0
+        runs = [part.unflatten(dim, (self.stripes, part.shape[dim] // self.stripes)) for part in parts]
+        return torch.cat(runs, dim + 1).view(shape)
 
 
 @dataclass(frozen=True)
@@ -49,9 +61,30 @@ class Placement:
     shape: Shape
     cuts: tuple[Cut, ...] = ()
     """Each divides what the one before it left."""
-    layout: Layout = Layout()
+    layout: Layout | None = None
+    """None if the model says nothing of its matrices."""
     obstacle: str | None = None
-    """If the whole tensor cannot be reached, the cause and a remedy. Only elementwise updates are right then."""
+    """If the whole tensor cannot be reached, the cause and a remedy. With a layout, its matrices still can."""
+
+    @property
+    def holds_matrices(self) -> bool:
+        return len(self.shape) == 2 or self.layout is not None
+
+    @property
+    def known_layout(self) -> Layout:
+        return self.layout or Layout.plain(len(self.shape))
+
+    def own_stack(self) -> list[range]:
+        """Returns the matrices that this rank has a part of, along each of the stack's axes."""
+        axes = self.known_layout.stack_axes
+        along_stack = tuple(cut for cut in self.cuts if cut.dim is not None and cut.dim < axes)
+        return replace(self, cuts=along_stack).window()[0][:axes]
+
+    def own_matrices(self) -> "Placement":
+        """Returns the placement of those matrices alone. A cut along a stack divides none of them."""
+        stack = self.own_stack()
+        cuts = tuple(cut for cut in self.cuts if cut.dim is None or cut.dim >= len(stack))
+        return replace(self, shape=(*map(len, stack), *self.shape[len(stack) :]), cuts=cuts)
 
     def part_of(self, whole: Tensor) -> Tensor:
         for cut in self.cuts:
@@ -74,15 +107,20 @@ class Placement:
 class Sharding:
     """Knows the placements of plain parameters and DTensors. A host that shards otherwise overrides each method."""
 
-    def __init__(self) -> None:
+    def __init__(self, layouts: Mapping[Tensor, Layout | str] | None = None) -> None:
+        """`layouts` has what the model says of a parameter's matrices, or the obstacle to reaching them."""
+        self.layouts = layouts or {}
         self._placements: dict[Hashable, Placement] = {}
 
     def placement(self, param: Tensor) -> Placement:
+        known = _FLATTENED if is_flattened(param) else self.layouts.get(param)
+        if isinstance(known, str):
+            return Placement(tuple(param.shape), obstacle=known)
         if not isinstance(param, DTensor):
-            return Placement(tuple(param.shape), obstacle=_FLATTENED if is_flattened(param) else None)
-        key = (param.device_mesh, param.placements, param.shape)
+            return Placement(tuple(param.shape), layout=known)
+        key = (param.device_mesh, param.placements, param.shape, known)
         if key not in self._placements:
-            self._placements[key] = _placement_of_dtensor(param)
+            self._placements[key] = replace(_placement_of_dtensor(param), layout=known)
         return self._placements[key]
 
     def shapes(self, params: list[Tensor]) -> list[Shape]:
@@ -90,7 +128,10 @@ class Sharding:
 
     def kinds(self, params: list[Tensor]) -> list[Hashable]:
         """Returns values that are equal for parameters that are cut over the same process groups."""
-        return [(p.device_mesh, p.placements) if type(p) is DTensor else is_flattened(p) for p in params]
+        return [
+            (p.device_mesh, p.placements) if type(p) is DTensor else is_flattened(p) or type(self.layouts.get(p)) is str
+            for p in params
+        ]
 
 
 def _placement_of_dtensor(param: DTensor) -> Placement:
@@ -98,12 +139,17 @@ def _placement_of_dtensor(param: DTensor) -> Placement:
     sharded = [
         (axis, each) for axis, each in enumerate(param.placements) if hasattr(each, "dim") and mesh.size(axis) > 1
     ]
-    # A strided shard, as FSDP2's under tensor parallelism, divides what the later placements left.
-    for axis, placement in sorted(sharded, key=lambda pair: hasattr(pair[1], "split_factor")):
+    # A strided shard divides what a later placement left of its dimension, as FSDP2's does under tensor parallelism.
+    # With no later one it is striped, as transformers' shard of a fused gate and projection is.
+    last_on = {each.dim: axis for axis, each in sharded}
+    comes_later = {axis for axis, each in sharded if hasattr(each, "split_factor") and axis != last_on[each.dim]}
+    for axis, placement in sorted(sharded, key=lambda pair: pair[0] in comes_later):
         dim, group = placement.dim, mesh.get_group(axis)
-        most = -(-shape[dim] // group.size())
-        sizes = tuple(max(0, min(most, shape[dim] - rank * most)) for rank in range(group.size()))
-        cuts.append(Cut(group, torch.device(mesh.device_type), dim, sizes))
+        stripes = 1 if axis in comes_later else int(getattr(placement, "split_factor", 1))
+        run = shape[dim] // stripes
+        most = -(-run // group.size())
+        sizes = tuple(stripes * max(0, min(most, run - rank * most)) for rank in range(group.size()))
+        cuts.append(Cut(group, torch.device(mesh.device_type), dim, sizes, stripes))
         shape[dim] = sizes[group.rank()]
     return Placement(tuple(param.shape), tuple(cuts))
 
@@ -150,16 +196,16 @@ def sum_over_ranks(partial_sums: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> No
 
 
 def transform_whole(
-    parts: list[Tensor], placements: list[Placement], transform: Callable[[list[Tensor]], list[Tensor]]
+    parts: list[Tensor], placements: list[Placement], transform: Callable[[list[int], list[Tensor]], list[Tensor]]
 ) -> list[Tensor]:
     """Sends each tensor whole to one rank, transforms it there, and returns this rank's parts of the results.
 
-    The tensors are cut over the same groups. `transform` gets those that this rank holds whole.
+    The tensors are cut over the same groups. `transform` gets those that this rank holds whole, and their indices.
     """
 
     def at_level(level: int, indices: list[int], held: list[Tensor]) -> list[Tensor]:
         if level < 0 or not indices:
-            return transform(held) if indices else []
+            return transform(indices, held) if indices else []
         cuts = {index: placements[index].cuts[level] for index in indices}
         shapes = {index: _shape_before(placements[index], level) for index in indices}
         first = cuts[indices[0]]
@@ -168,7 +214,7 @@ def transform_whole(
         sent = [held[owner :: len(ranks)] for owner in ranks]
         expected = [[cuts[index].shape_of(shapes[index], peer) for index in mine] for peer in ranks]
         pieces = zip(*exchange(sent, expected, first, held[0].dtype), strict=True)
-        joined = [torch.cat(each, cuts[i].dim or 0).view(shapes[i]) for i, each in zip(mine, pieces, strict=True)]
+        joined = [cuts[i].join(each, shapes[i]) for i, each in zip(mine, pieces, strict=True)]
         done = [cuts[i].split(result) for i, result in zip(mine, at_level(level - 1, mine, joined), strict=True)]
         back = [[each[peer] for each in done] for peer in ranks]
         returned = exchange(back, [[tuple(part.shape) for part in each] for each in sent], first, held[0].dtype)

@@ -1,20 +1,25 @@
 """Which state a parameter has, and in what dtype and where. Steps, checkpoints, Megatron and `explain` all ask here."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from optim_factories.core.declarations import MASTER, Shape, Slot
+from optim_factories.core.declarations import MASTER, Slot
 from optim_factories.core.modifier import modifiers_of
 from optim_factories.core.update import Update
-from optim_factories.runtime.sharding import local
+from optim_factories.runtime.sharding import Placement, local
 
 STEP = "step"
 LOW_PRECISION = (torch.float16, torch.bfloat16)
 
 
-def slots_of(update: Update, param: Tensor, shape: Shape) -> tuple[Slot, ...]:
-    """Lists the update's slots, its modifiers' and the master weight's. `shape` is that of the whole tensor."""
-    slots = {slot.name: slot for slot in update.state_slots(shape)}
+def slots_of(update: Update, param: Tensor, placement: Placement) -> tuple[Slot, ...]:
+    """Lists the update's slots, its modifiers' and the master weight's."""
+    slots = {slot.name: slot for slot in update.state_slots(placement.shape)}
+    for slot in [slot for slot in slots.values() if slot.per_row]:
+        count, outputs, _ = placement.known_layout.sizes(placement.shape)
+        slots[slot.name] = replace(slot, shape=(count * outputs,))
     master = slots.pop(MASTER, Slot(MASTER))
     slots |= {slot.name: slot for modifier in modifiers_of(update) for slot in modifier.slots}
     is_worked_on_in_place = (working_dtype(update, param), working_device(update, param)) == (param.dtype, param.device)

@@ -22,10 +22,7 @@ _PARAMS = Parameter("params", Parameter.POSITIONAL_OR_KEYWORD, annotation=Any)
 def options_of(cls: type[Update]) -> tuple[list[Parameter], list[Parameter]]:
     """Returns the positional and the keyword-only options, without the choices that this optimizer does not have."""
     leading, rest = parameters_of(cls, Update)
-    absent = set(Update.runners).difference(cls.runners)
-    if len(cls.backends) == 1:
-        absent.add("backend")
-    return leading, [each for each in rest if each.name not in absent]
+    return leading, [each for each in rest if each.name in cls.offered_options()]
 
 
 def optimizer_target(path: str, cls: type[Update], holds_betas: bool = False) -> Callable:
@@ -39,7 +36,10 @@ def optimizer_target(path: str, cls: type[Update], holds_betas: bool = False) ->
             each.replace(default=None, annotation=Optional[each.annotation]) if each.name in betas else each
             for each in leading
         ]
-    parameters = positional([_PARAMS, *leading, *rest])
+    by_keyword = [
+        each for each in rest if getattr(cls.__dataclass_fields__.get(each.name), "metadata", {}).get("keyword")
+    ]
+    parameters = positional([_PARAMS, *leading, *(each for each in rest if each not in by_keyword)]) + by_keyword
 
     def create(given: Values) -> object:
         from optim_factories.runtime.create import create_optimizer

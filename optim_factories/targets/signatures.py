@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import typing
 from collections.abc import Callable, Iterable
 from inspect import Parameter
@@ -81,4 +82,4 @@ def defaults_of(parameters: Iterable[Parameter]) -> Values:
 
 def record_target(path: str, cls: type) -> Callable:
     """For a small dataclass that is built as it is."""
-    return derive(path, cls, parameters_of(cls)[0], lambda given: cls(**given))
+    return derive(path, cls, itertools.chain(*parameters_of(cls)), lambda given: cls(**given))

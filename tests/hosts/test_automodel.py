@@ -1,8 +1,11 @@
 """NeMo AutoModel, beyond the contract."""
 
+import dataclasses
+
 import pytest
 import torch
 import yaml
+from support import layouts
 from support.hosts import train
 
 import optim_factories as of
@@ -65,6 +68,39 @@ def test_resume_is_exact(config, settings, tmp_path):
     second = train("automodel", config, tmp_path / "parts", **settings)
     assert second.groups == whole.groups[4:]
     torch.testing.assert_close(second.weights, whole.weights, rtol=0, atol=0)
+
+
+def test_a_released_muon_run_keeps_its_routes(tmp_path):
+    """`layouts="2d"` writes what 21cd714 did. The load has to ask for AdamW's state for the experts."""
+    from support.hosts import Run
+    from support.hosts.automodel import job
+
+    model = job(CONFIG, Run(tmp_path))["model"]
+    model["config"] |= {"_target_": "transformers.MixtralConfig", "num_local_experts": 2, "num_key_value_heads": 2}
+    settings, released = {"options": {"model": model}, "ranks": 2}, of.muon(lr=1e-2, layouts="2d")
+    whole = train("automodel", released, tmp_path / "whole", **settings)
+    train("automodel", released, tmp_path / "parts", stop=2, **settings)
+    train("automodel", of.muon(lr=1e-2), tmp_path / "parts", stop=2, **settings)
+    last = train("automodel", of.muon(lr=1e-2), tmp_path / "parts", **settings)
+    assert len(last.lines("keeps the routes and splits")) == 1 and last.groups == whole.groups[4:]
+    torch.testing.assert_close(last.weights, whole.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("activation", "parts"), [("swiglu", "halves"), ("quick_geglu", "turns"), ("relu2", "one")])
+def test_its_own_experts_move_as_if_they_were_stored_apart(activation, parts):
+    from nemo_automodel.components.moe.config import MoEConfig
+    from nemo_automodel.components.moe.experts import GroupedExperts
+
+    required = [each.name for each in dataclasses.fields(MoEConfig) if each.default is dataclasses.MISSING]
+    sizes = {"n_routed_experts": 3, "dim": 16, "moe_inter_dim": 6, "dtype": torch.float32}
+    experts = GroupedExperts(MoEConfig(**dict.fromkeys(required, 1) | sizes, expert_activation=activation))
+    for param in experts.parameters():
+        param.data.normal_()
+    up = {"halves": layouts.halves, "turns": layouts.per_head(1, 1), "one": lambda weight: [weight]}[parts]
+    apart = {experts.gate_and_up_projs: layouts.transposed(up), experts.down_projs: layouts.transposed()}
+    layouts.assert_is_torchs_muon(
+        torch.nn.ModuleDict({"experts": experts}), {p: layouts.each_expert(f) for p, f in apart.items()}
+    )
 
 
 def test_a_parameter_that_had_no_gradient_is_saved_and_loaded(tmp_path):

@@ -2,16 +2,18 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 import random
 import runpy
 import sys
+import types
 
 import fiddle as fdl
 import nemo_run as run
 import pytest
 import torch
-from support import stored
+from support import layouts, stored
 from support.hosts import Run, train
 
 import optim_factories as of
@@ -65,6 +67,111 @@ def test_tensor_ranks_give_muons_update(tmp_path):
     name = next(name for name in one.weights if name.endswith("layers.0.mlp.linear_fc2.weight"))
     wanted, got = (one.weights[name] - one.start[name]).chunk(2, dim=1)[0], two.weights[name] - two.start[name]
     assert (got - wanted).norm() < 0.05 * wanted.norm()
+
+
+MIXTURE = {"num_moe_experts": 4, "moe_ffn_hidden_size": 12, "gated_linear_unit": True, "num_attention_heads": 4}
+MIXTURE |= {"activation_func": torch.nn.functional.silu, "num_query_groups": 2, "kv_channels": 4}
+MIXTURE |= {"share_embeddings_and_output_weights": False, "moe_token_dispatcher_type": "allgather"}
+MIXTURE = {f"model.{name}": value for name, value in MIXTURE.items()}
+
+
+def as_mixtral(tensors):
+    """Megatron's matrices under the names and in the layout of transformers 5."""
+    tensors = {name.partition("decoder.")[2] or name.split(".", 2)[-1]: value for name, value in tensors.items()}
+    found = {}
+    for layer in ("layers.0.", "layers.1."):
+        heads = tensors[f"{layer}self_attention.linear_qkv.weight"].view(2, 4, 4, 16)
+        for name, rows in {"q": heads[:, :2], "k": heads[:, 2], "v": heads[:, 3]}.items():
+            found[f"model.{layer}self_attn.{name}_proj.weight"] = rows.reshape(-1, 16)
+        found[f"model.{layer}self_attn.o_proj.weight"] = tensors[f"{layer}self_attention.linear_proj.weight"]
+        found[f"model.{layer}mlp.gate.weight"] = tensors[f"{layer}mlp.router.weight"]
+        for name, own in (("gate_up_proj", "linear_fc1"), ("down_proj", "linear_fc2")):
+            experts = [tensors[f"{layer}mlp.experts.local_experts.{index}.{own}.weight"] for index in range(4)]
+            found[f"model.{layer}mlp.experts.{name}"] = torch.stack(experts)
+    return found | {
+        "lm_head.weight": next(
+            value for name, value in tensors.items() if value.shape == (64, 16) and "embed" not in name
+        )
+    }
+
+
+@pytest.mark.parametrize("factory", [of.muon, of.normuon])
+def test_a_mixture_of_experts_ends_at_the_same_weights_in_transformers_5(factory, tmp_path, muon_in_fp32):
+    import transformers
+
+    rules = [of.param_rule("kind:routers", 0.1), of.param_rule("kind:head", optimizer="sgd")]
+    config = factory(lr=1e-2, adjust_lr_fn="original", param_rules=rules, clip_grad=0, lr_scheduler=of.linear())
+    seen = train("bridge", config, tmp_path, options=MIXTURE)
+    sizes = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"vocab_size": 64, "num_key_value_heads": 2, "num_local_experts": 4}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    assert not model.load_state_dict(start := as_mixtral(seen.start), strict=False).unexpected_keys
+    optimizer, scheduler = of.build(config, model, 8)
+    for gradients in seen.gradients:
+        for name, gradient in as_mixtral(gradients).items():
+            model.get_parameter(name).grad = gradient.clone()
+        optimizer.step()
+        scheduler.step()
+    for name, wanted in as_mixtral(seen.weights).items():
+        assert (model.get_parameter(name) - wanted).norm() < 1e-3 * (wanted - start[name]).norm(), name
+
+
+def test_a_released_muon_run_keeps_a_weight_that_today_is_marked(tmp_path, muon_in_fp32):
+    def mark_a_weight(container):
+        def mark(chunks):
+            chunks[0].decoder.layers[0].mlp.linear_fc2.weight.use_muon = False
+            return chunks
+
+        container.model.register_pre_wrap_hook(mark)
+        return container
+
+    def trained(folder, stop=None, **options):
+        return train(
+            "bridge",
+            of.muon(lr=1e-2, **options),
+            tmp_path / folder,
+            stop=stop,
+            options={"after_attach": [mark_a_weight]},
+        )
+
+    whole, today = trained("whole", layouts="2d"), trained("today")
+    assert whole.sizes["Muon"] - today.sizes["Muon"] == 16 * 64
+    trained("parts", 3, layouts="2d"), trained("parts", 6)
+    last = trained("parts")
+    assert len(last.lines("keeps the routes and splits")) == 1 and len(last.groups) == 2
+    torch.testing.assert_close(last.weights, whole.weights)  # the gradient's norm is summed in another order
+
+
+def test_interleaved_experts_are_split_as_megatron_reads_them():
+    import support.hosts.bridge  # noqa: F401  (its stand-ins let the import through)
+    from megatron.core.transformer.moe.experts import TEGroupedMLP
+
+    experts = object.__new__(TEGroupedMLP)  # building one needs Transformer Engine's kernels
+    torch.nn.Module.__init__(experts)
+    experts.config = types.SimpleNamespace(gated_linear_unit=True, moe_mlp_glu_interleave_size=4)
+    experts.linear_fc1 = torch.nn.ParameterDict({"weight0": torch.randn(24, 8), "weight": torch.randn(2, 24, 8)})
+    experts.linear_fc1.__class__ = torch.nn.Module
+
+    def apart(weight):
+        return TEGroupedMLP._remove_glu_interleaving(weight.T, 4).T.chunk(2)
+
+    weights = {experts.linear_fc1.weight0: apart, experts.linear_fc1.weight: layouts.each_expert(apart)}
+    layouts.assert_is_torchs_muon(torch.nn.ModuleDict({"experts": experts}), weights)
+
+
+def test_megatrons_own_muon_takes_a_fifth_of_our_rate():
+    """As docs/trainers.md says."""
+    import support.hosts.bridge  # noqa: F401  (its stand-ins let the import through)
+    from emerging_optimizers.orthogonalized_optimizers import Muon
+    from megatron.core.optimizer import OptimizerConfig
+
+    stock, weight = OptimizerConfig(), torch.nn.Parameter(torch.randn(12, 20))
+    scaling = {"scale_mode": stock.muon_scale_mode, "extra_scale_factor": stock.muon_extra_scale_factor}
+    theirs = {"lr": 0.02, "weight_decay": 0.05, "momentum": stock.muon_momentum, "nesterov": stock.muon_nesterov}
+    config = of.muon(lr=5 * 0.02, weight_decay=0.05 / 5, momentum=stock.muon_momentum, nesterov=False)
+    with torch.compiler.set_stance("force_eager"):
+        peer = functools.partial(Muon, **theirs, **scaling, coefficient_type="simple", fp32_matmul_prec="highest")
+        layouts.assert_as_if_apart(config, torch.nn.ParameterList([weight]), {weight: lambda each: [each]}, peer, 0.03)
 
 
 def test_pipeline_stages_take_rules_by_global_number_and_resume(tmp_path):

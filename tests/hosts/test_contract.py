@@ -66,6 +66,23 @@ def test_a_resumed_run_equals_an_uninterrupted_one(host, factory, options, bf16,
     assert not second.lines("differs")
 
 
+def test_rules_reach_kinds_with_their_optimizers_options_and_splits(host, tmp_path):
+    rules = [
+        of.param_rule("*layers.0.*", split=[4, 12]),
+        of.param_rule("kind:norms", 0.5, optimizer="sgd", options={"momentum": 0.5}),
+        of.param_rule("kind:embeddings", options={"eps": 1e-2}),
+        of.param_rule("*layers.1.mlp*", optimizer="normuon"),
+    ]
+    config = configured(of.muon, adamw_lr=3e-3, param_rules=rules)
+    whole = train(host, config, tmp_path / "whole", replay=True)
+    assert {group["optimizer"] for group in whole.explained} == {"muon", "normuon", "adamw", "sgd"}
+    assert max(rates(whole, "kind:embeddings")) == pytest.approx(3e-3) and len(whole.lines("Share of")) == 1
+    for name, start in whole.start.items():  # Megatron's fused weights are split alike, and bf16 rounds
+        assert (whole.weights[name] - whole.replayed[name]).norm() < 0.02 * (whole.weights[name] - start).norm()
+    train(host, config, tmp_path / "parts", stop=4)
+    torch.testing.assert_close(train(host, config, tmp_path / "parts").weights, whole.weights, rtol=0, atol=0)
+
+
 def test_the_config_wins_on_resume(host, tmp_path):
     train(host, configured(), tmp_path, stop=4)
     config = configured(lr=1e-3, weight_decay=0.05, lr_scheduler=of.linear())

@@ -28,7 +28,7 @@ LAYOUTS = {
     "expert": {"ranks": 2, "expert": 2, "gpt": EXPERTS | {"moe_shared_expert_intermediate_size": 8}},
 }
 # Muon's iteration magnifies rounding: in bf16 on a CPU that has those units.
-ROUNDING = {"muon": 0.05}
+ROUNDING = {"muon": 0.05, "normuon": 0.05}
 
 
 def configured(name, **options):
@@ -44,7 +44,7 @@ def estimate(config, ranks, gpt, patch=None, **layout):
 def check(name, layout, **options):
     config = configured(name, **options)
     runs = fit(config, STEPS, **layout)
-    splits = name == "muon" and options.get("split_fused", True)
+    splits = "muon" in name and options.get("split_fused", True)
     assert gap_to_the_plain_loop(config, runs, as_in_transformers if splits else dict) < ROUNDING.get(name, 1e-3)
     assert estimate(config, **layout) == max(each.pieces.state_bytes for each in runs)
     return runs
@@ -58,7 +58,7 @@ def test_every_optimizer_on_two_data_ranks(name, newest_transformer_engine):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, "data and tensor") for name in ("lamb", "novograd", "adafactor")),
+        *((name, "data and tensor") for name in ("lamb", "novograd", "adafactor", "normuon")),
         pytest.param("muon", "data and tensor", marks=pytest.mark.container),
         *((name, layout) for name in ("lamb", "muon") for layout in ("pipeline", "expert")),
     ],
@@ -148,7 +148,7 @@ def without_sums():
 
 def without_gathering():
     matrices.transform_whole = lambda parts, _, transform: [
-        transform([part])[0] if part.ndim == 2 else part for part in parts
+        transform([0], [part])[0] if part.ndim == 2 else part for part in parts
     ]
 
 

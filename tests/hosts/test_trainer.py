@@ -54,6 +54,22 @@ def test_a_subclass_trains_twice_and_keeps_its_arguments(tmp_path, logged):
     assert args == before and not logged("overrides")
 
 
+def test_its_own_checkpoint_resumes_although_it_decays_other_parameters(tmp_path, logged):
+    def trainer(**options):
+        made = new_trainer(Run(tmp_path), **options)
+        made.args.save_strategy, made.args.save_steps = "steps", 4
+        # The Trainer decays this vector, and we do not.
+        made.model.model.layers[0].mlp.gain = torch.nn.Parameter(torch.ones(16))
+        made.model.model.layers[0].mlp.register_forward_hook(lambda mlp, _, output: output * mlp.gain)
+        return made
+
+    (whole := trainer(weight_decay=1e-9, learning_rate=1e-2, lr_scheduler_type="constant")).train()
+    of.attach(of.adamw(lr=1e-2, weight_decay=1e-9), resumed := trainer())
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    torch.testing.assert_close(list(resumed.model.parameters()), list(whole.model.parameters()))
+    assert logged("1 parameters in other groups, such as model.layers.0.mlp.gain")
+
+
 class WithItsOwn(Trainer):
     def create_scheduler(self, num_training_steps, optimizer=None):
         raise AssertionError("it was replaced")

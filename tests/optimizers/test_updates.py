@@ -13,7 +13,6 @@ from support.nets import PYTORCH_OPTIMIZERS, Net, assert_same, drive, driven, gr
 
 import optim_factories as of
 from optim_factories.core.update import OPTIMIZERS
-from optim_factories.optimizers.muon import Muon
 
 SHAPES = [(6, 5), (5,), (6, 5), (3, 9), (5,), (1,)]
 STEPS = 60
@@ -294,6 +293,7 @@ ODD_SHAPES = [(6, 5), (6, 5), (5,), (3, 4, 2), (1, 7), (7, 1), ()]
     ("options", "peer"),
     [
         ({}, torch.optim.Adafactor),
+        ({"maximize": True}, lambda p, **k: torch.optim.Adafactor(p, maximize=True, **k)),
         (
             {"eps1": 1e-3, "eps2": 0.7, "clip_threshold": 1.05, "beta2_decay": -0.5},
             lambda p, **k: torch.optim.Adafactor(p, eps=(1e-3, 0.7), d=1.05, beta2_decay=-0.5, **k),
@@ -323,30 +323,18 @@ def test_adafactor_equals_its_libraries(options, peer, size):
     assert_same(ours, theirs, 1e-5)
 
 
-def test_muon_transforms_small_matrices_of_one_shape_in_one_call(monkeypatch):
-    calls, real = [], Muon._orthogonalize
-    monkeypatch.setattr(Muon, "_orthogonalize", lambda self, stack: (calls.append(stack.shape), real(self, stack))[1])
-    shapes = [(8, 6)] * 5 + [(6, 8)] + [(256, 256)] * 9 + [(512, 512)] * 2
-    config = of.muon(lr=1e-2, weight_decay=0.1)
-    reference = expected("muon", tensors(*shapes), config, [gradients_at(tensors(*shapes), 0)])
-    assert_near(driven(config, tensors(*shapes), 1), reference, 1e-3)
-    assert calls == [(5, 8, 6), (1, 6, 8), (8, 256, 256), (1, 256, 256), (1, 512, 512), (1, 512, 512)]
-
-
-@pytest.mark.parametrize("fast", [True, False])
-def test_muon_uses_bf16_only_where_it_is_fast(fast, monkeypatch):
-    monkeypatch.setattr("optim_factories.optimizers.muon.has_fast_bf16", lambda device: fast)
-    config, model = of.muon(lr=1e-2, weight_decay=0.1), tensors((6, 5))
-    (reference,) = expected("muon", model, config, [gradients_at(model, step) for step in range(5)])
-    error = np.abs(weights(driven(config, model))[0].numpy() - reference).max()
-    assert 1e-6 < error < 1e-3 if fast else error < 1e-6
-
-
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"clip_grad": 1.0}], ids=str)
 @pytest.mark.parametrize("name", PYTORCH_OPTIMIZERS)
 def test_a_gradient_that_is_not_finite_shows_in_the_weight(name, options, bad):
-    if "foreach" in options and name in ("te_adam", "cpu_adam", "adafactor", "adafactor-transformers", "muon"):
+    if "foreach" in options and name in (
+        "te_adam",
+        "cpu_adam",
+        "adafactor",
+        "adafactor-transformers",
+        "muon",
+        "normuon",
+    ):
         options = {}
     model = tensors((4, 3), (3,))
     optimizer = of.build_optimizer(PYTORCH_OPTIMIZERS[name](weight_decay=0.1, **options), model)

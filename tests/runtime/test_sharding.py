@@ -66,7 +66,7 @@ def test_same_weights_and_names_as_one_process(results, name):
     train(model, optimizer, steps=range(6))
     for of_rank in results:
         actual, names = of_rank[name]
-        torch.testing.assert_close(actual, weights(model), rtol=0, atol=5e-4 if name == "muon" else 1e-5)
+        torch.testing.assert_close(actual, weights(model), rtol=0, atol=5e-4 if "muon" in name else 1e-5)
         assert names == [group["param_names"] for group in optimizer.param_groups]
 
 
@@ -116,7 +116,8 @@ def test_master_weights_and_uneven_or_empty_shards(mesh_shape, placements):
 
     wanted = {name: stepped(with_masters(name), torch.clone, resumes=False) for name in CASES}
     for results in on_ranks(on_rank, math.prod(mesh_shape)):
-        torch.testing.assert_close(results.pop("muon"), wanted["muon"], rtol=0, atol=2e-4)
+        for name in ("muon", "normuon"):
+            torch.testing.assert_close(results.pop(name), wanted[name], rtol=0, atol=2e-4)
         torch.testing.assert_close(results, {name: wanted[name] for name in results}, rtol=0, atol=1e-5)
 
 
@@ -145,18 +146,18 @@ def test_each_matrix_is_orthogonalized_once_and_no_tensor_is_gathered_or_rewrapp
         model = Net()
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)), offload_policy=CPUOffloadPolicy(pin_memory=False))
         loss_at(model, 0).backward()
-        real = Muon._orthogonalize
+        real = Muon.orthogonalized
         # Under CPU offload on a GPU, these would move a shard to the device, or hand NCCL a CPU tensor.
         with (
             mock.patch.object(DTensor, "from_local", side_effect=AssertionError),
             mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError),
-            mock.patch.object(Muon, "_orthogonalize", autospec=True, side_effect=real) as spy,
+            mock.patch.object(Muon, "orthogonalized", autospec=True, side_effect=real) as spy,
         ):
             for name in CASES:
                 of.build_optimizer(configured(name), model).step()
         return sum(len(call.args[1]) for call in spy.call_args_list)
 
-    assert sum(on_ranks(on_rank)) == 2
+    assert sum(on_ranks(on_rank)) == 2 * len(["muon", "normuon"])
 
 
 @pytest.mark.parametrize(("name", "collectives"), [("lion", 0), ("novograd", 1), ("lamb", 2), ("adafactor", 2)])

@@ -12,7 +12,7 @@ import transformers
 from support import megatron, stored
 from support.hosts import train
 from support.megatron_shards import gap, of_ranks
-from support.nets import drive
+from support.nets import assert_same, drive, through_file
 from support.programs import contents
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -47,13 +47,15 @@ def needs_model(name):
         pytest.skip("this transformers has no GPT-OSS")
 
 
-def new_run(name):
+def new_run(name, **options):
     needs_model(name)
     if name in LAYOUTS:
         model, config = stored.model_with_unusual_layouts(name.removeprefix("muon-")), config_of("muon")
     else:
         dtype = torch.float32 if name in ("external", "muon-options") else torch.bfloat16
         model, config = stored.small_model(dtype), config_of(name)
+    for option, value in options.items():
+        setattr(config.optimizer_fn, option, value)
     return model, *of.build(config, model, 10)
 
 
@@ -72,6 +74,40 @@ def test_a_plain_loops_checkpoint(name, loop, logged):
         part.load_state_dict(saved[key])
     assert_ends_as_released(name, loop, *parts)
     assert not logged("differs")
+    if name.startswith("muon"):
+        assert len(logged("keeps the routes and splits")) == 1
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("scheduler_first", [False, True])
+def test_a_released_muon_run_keeps_its_routes_through_later_saves(name, scheduler_first, loop, muon_in_fp32):
+    def resumed(saved, **options):
+        parts = dict(zip(("model", "optimizer", "scheduler"), new_run(name, **options), strict=True))
+        for key in reversed(parts) if scheduler_first else parts:
+            parts[key].load_state_dict(saved[key])
+        return parts
+
+    saved = torch.load(loop / f"{name}.pt", weights_only=True)
+    wanted = drive(*resumed(saved, layouts="2d").values(), range(4, 10))
+    drive(*(parts := resumed(saved)).values(), range(4, 6))
+    drive(*(parts := resumed(through_file({key: part.state_dict() for key, part in parts.items()}))).values(), [6])
+    assert_same(drive(*pickle.loads(pickle.dumps(list(parts.values()))), range(7, 10)), wanted)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_new_run_is_the_released_one_only_with_2d_layouts(name, loop):
+    drive(*(parts := new_run(name, layouts="2d")), range(4))
+    assert_ends_as_released(name, loop, *parts)
+    drive(*(parts := new_run(name)), range(4))
+    with pytest.raises(AssertionError, match="not close"):
+        assert_ends_as_released(name, loop, *parts)
+
+
+def test_a_released_run_refuses_other_adamw_params(loop):
+    _, optimizer, _ = new_run("muon-phi3", adamw_params=["kind:head", "*o_proj*"])
+    with pytest.raises(of.OptimConfigError, match="use_muon=True"):
+        optimizer.load_state_dict(torch.load(loop / "muon-phi3.pt")["optimizer"])
+    assert not optimizer.state and optimizer.defaults["format_version"] == 2
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -88,7 +124,9 @@ def test_a_pickled_run(name, loop):
 
 @pytest.mark.parametrize("name", CONFIGS + LAYOUTS)
 def test_a_distributed_checkpoint(name, loop):
-    model, optimizer, scheduler = new_run(name)
+    """It asks for today's state, so where that differs the user has to ask for the released routes."""
+    rerouted = name in ("muon-gpt_oss", "muon-convolution")
+    model, optimizer, scheduler = new_run(name, **{"layouts": "2d"} if rerouted else {})
     weights, moments = get_state_dict(model, optimizer)
     state = {"model": weights, "optimizer": moments, "scheduler": scheduler.state_dict()}
     dcp.load({name: state}, checkpoint_id=loop / "distributed")

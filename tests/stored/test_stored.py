@@ -130,10 +130,8 @@ def test_a_checkpoint_whose_grouping_was_corrected(name, logged):
         for each, key in zip(group["param_names"], group["params"], strict=True)
     }
     for each, param in model.named_parameters():
-        # Muon's momentum means nothing to AdamW.
-        torch.testing.assert_close(
-            optimizer.state[param], {} if each in corrected and "muon" in name else by_name[each]
-        )
+        torch.testing.assert_close(optimizer.state[param], by_name[each])
+    assert [g.get("use_muon", True) for g in optimizer.param_groups if corrected <= set(g["param_names"])] == [True]
     assert [g["weight_decay"] for g in optimizer.param_groups if corrected <= set(g["param_names"])] == [0]
 
     drive(model, optimizer, scheduler, range(4, 10))

@@ -22,6 +22,7 @@ PYTORCH_OPTIMIZERS = {
     "adafactor": lambda **options: of.adafactor(**options),
     "adafactor-transformers": lambda **options: of.adafactor(backend="transformers", **options),
     "muon": lambda **options: of.muon(**options),
+    "normuon": lambda **options: of.normuon(**options),
 }
 
 

@@ -96,21 +96,40 @@ def adafactor(p, g, s, t, lr, wd, backend="torch"):
     return p * (1 - lr * wd) - size * update / max(1, _rms(update))
 
 
-def muon(p, g, s, t, lr, wd):
+def orthogonal(matrix, steps):
+    """Newton-Schulz acts on each singular value alone."""
+    u, sigma, vt = np.linalg.svd(matrix, full_matrices=False)
+    sigma = sigma / np.linalg.norm(sigma)
+    for a, b, c in steps:
+        sigma = a * sigma + b * sigma**3 + c * sigma**5
+    return (u * sigma) @ vt
+
+
+QUINTIC = [(3.4445, -4.7750, 2.0315)] * 5
+
+
+def muon(p, g, s, t, lr, wd, steps=QUINTIC):
     if p.ndim != 2:
         return adam(p, g, s, t, lr, wd, beta2=0.95)
     s["m"] = 0.95 * s.get("m", 0) + g
-    u, sigma, vt = np.linalg.svd(g + 0.95 * s["m"], full_matrices=False)
-    sigma = sigma / np.linalg.norm(sigma)
-    for _ in range(5):  # Newton-Schulz acts on each singular value alone
-        sigma = 3.4445 * sigma - 4.7750 * sigma**3 + 2.0315 * sigma**5
-    return p * (1 - lr * wd) - lr * 0.2 * np.sqrt(max(p.shape)) * (u * sigma) @ vt
+    return p * (1 - lr * wd) - lr * 0.2 * np.sqrt(max(p.shape)) * orthogonal(g + 0.95 * s["m"], steps)
+
+
+def normuon(p, g, s, t, lr, wd, beta2=0.95, eps=1e-8):
+    """Algorithm 1 of arXiv 2510.05491, which has no Nesterov term."""
+    if p.ndim != 2:
+        return adam(p, g, s, t, lr, wd, beta2=beta2, eps=eps)
+    s["m"] = 0.95 * s.get("m", 0) + 0.05 * g
+    o = orthogonal(s["m"], QUINTIC)
+    s["v"] = beta2 * s.get("v", 0) + (1 - beta2) * (o**2).mean(axis=1, keepdims=True)
+    o = o / (np.sqrt(s["v"]) + eps)
+    return p - lr * wd * p - 0.2 * lr * np.sqrt(p.size) / np.linalg.norm(o) * o
 
 
 RULES = {
     "adam": adam_l2,
     **dict.fromkeys(("adamw", "fused_adam", "cpu_adam", "te_adam"), adam),
-    **{rule.__name__: rule for rule in (sgd, lamb, novograd, lion, adan, ademamix, adafactor, muon)},
+    **{rule.__name__: rule for rule in (sgd, lamb, novograd, lion, adan, ademamix, adafactor, muon, normuon)},
 }
 
 

@@ -1,6 +1,6 @@
 """Parameter groups in Megatron's form. Every rank has all of them, even those that it holds nothing of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -9,33 +9,54 @@ from torch import Tensor, nn
 
 from optim_factories.core.errors import Report
 from optim_factories.core.resolve import Settings
+from optim_factories.core.update import Update
+from optim_factories.groups.architectures import is_packed_for_megatron
+from optim_factories.groups.assign import Survey, assign_roles
 from optim_factories.groups.megatron import check_numbers, list_globally, unnumbered_layers
 from optim_factories.groups.parameters import Entry
-from optim_factories.groups.roles import Role, Survey, assign_roles
+from optim_factories.groups.released import was_a_weight
+from optim_factories.groups.roles import Members, Role, log_shares
 from optim_factories.hosts.mcore.descriptions import Descriptions, describe
+from optim_factories.hosts.mcore.layout import tensor_group_of
 from optim_factories.runtime.batch import Group
+from optim_factories.runtime.released_runs import released_roles
 
 
 @dataclass(frozen=True)
 class MegatronGroups:
     settings: Settings
-    members: list[tuple[Entry, Role]]
+    members: Members
     """This rank's trainable parameters."""
     kinds: list[tuple[Role, bool]]
     """The groups of all ranks. Experts that are spread over ranks have groups of their own."""
     by_name: dict[str, list]
     """[decayed, rate multiplier] of every rank's trainable parameters."""
     own_decay: frozenset[str]
-    """The names whose decay the config gives as a number."""
+    """The names whose decay the config gives as a number, or whose kind has been corrected."""
+    rerouted: dict[str, str]
+    """The optimizer's family by name, for every rank's parameters whose rule changes it."""
 
-    def param_groups(self, chunks: list[nn.Module], *_: object, **__: object) -> list[Group]:
-        """Takes the place of Megatron's `_get_param_groups`, which knows one multiplier and one decay."""
+    def as_released(self) -> "MegatronGroups":
+        """Returns the groups of a run that began in format 1."""
+        settings = replace(self.settings, resumes_format_1=True)
+        return replace(self, settings=settings, members=released_roles(self.members, settings))
+
+    def param_groups(self, clips_indexers: bool, chunks: list[nn.Module], *_: object, **__: object) -> list[Group]:
+        """Takes the place of Megatron's `_get_param_groups`, which knows one multiplier and one decay.
+
+        Where Megatron clips the indexers of sparse attention apart, it finds them by their groups.
+        """
         held = {id(param) for chunk in chunks for param in chunk.parameters()}
-        params: dict[tuple[Role, bool], list[Tensor]] = {kind: [] for kind in self.kinds}
+        flags = (True, False) if clips_indexers else (False,)
+        params: dict[tuple, list[Tensor]] = {(*kind, flag): [] for kind in self.kinds for flag in flags}
         for entry, role in self.members:
             if id(entry.param) in held:
-                params[role, _is_spread(entry)].append(entry.param)
-        return [{"params": own} | self._identifiers(*kind) for kind, own in params.items()]
+                is_indexer = clips_indexers and "indexer" in entry.name.split(".")
+                params[role, _is_spread(entry), is_indexer].append(entry.param)
+        return [
+            {"params": own} | self._identifiers(role, is_spread) | ({"is_dsa_indexer": True} if is_indexer else {})
+            for (role, is_spread, is_indexer), own in params.items()
+        ]
 
     def _identifiers(self, role: Role, is_spread: bool) -> Group:
         decay_mult, lr_mult = _multipliers(role, self.settings)
@@ -56,7 +77,11 @@ class MegatronGroups:
 
     def describe(self, model_state: object) -> Descriptions:
         """Says where the state of each trainable parameter goes in a checkpoint. Every rank has to call it."""
-        return describe(model_state, [(entry, role.route) for entry, role in self.members])
+        return describe(model_state, [(entry, self._state_kind(entry, role)) for entry, role in self.members])
+
+    def _state_kind(self, entry: Entry, role: Role) -> tuple[object, ...]:
+        update = role.route_in(self.settings).update if self.settings.path != "megatron" else None
+        return (role.route, *(slot.name for slot in update.state_slots(entry.param.shape))) if update else ()
 
     def write_values(self, groups: list[Group]) -> None:
         for group in groups:
@@ -67,9 +92,17 @@ def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Repo
     """Forms the groups over all stages, so all ranks report the same problems. Every rank has to call it."""
     groups = settings.groups
     parts = [(chunk, list_globally(chunk)) for chunk in chunks]
+    for entry in (entry for _, entries in parts for entry in entries):
+        entry.output_ranks = _tensor_ranks(entry) if _is_cut_by_outputs(entry) else 1
     members = assign_roles(parts, settings, report, _whole_survey, under_megatron=True)
     ranks = _gather([(entry.name, role, _is_spread(entry)) for entry, role in members])
     everyone = sorted(member for rank in ranks for member in rank)
+    # A checkpoint's format is known only later, so the groups that format 1's routes need are there too.
+    released = _gather([(role, _is_spread(entry)) for entry, role in released_roles(members, settings)])
+    sizes = dict(pair for rank in _gather([(e.name, _whole_size(e)) for e, _ in members]) for pair in rank)
+    corrected = _gather([entry.name for entry, _ in members if was_a_weight(entry)])
+    if not report.problems:
+        log_shares({name: (role, sizes[name]) for name, role, _ in everyone}.values(), settings)
     if not everyone:
         report.error("model", type(chunks[0]).__name__, "it has no trainable parameters; unfreeze some")
     elif settings.optimizer.name == "megatron_sgd" and not all(ranks):
@@ -88,15 +121,52 @@ def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Repo
     return MegatronGroups(
         settings,
         [(entry, merged[role]) for entry, role in members],
-        sorted({(merged[role], is_spread) for _, role, is_spread in everyone}),
-        {name: [role.own_decay(groups) != 0, role.lr_mult(groups)] for name, role, _ in everyone},
-        frozenset(name for name, role, _ in everyone if role._replace(exempt=False).own_decay(groups) is not None),
+        sorted(
+            {(merged[role], is_spread) for _, role, is_spread in everyone}.union(
+                *released if len(settings.routes()) > 1 else ()
+            )
+        ),
+        {name: [role.own_decay(groups) != 0, role.lr_mult(settings)] for name, role, _ in everyone},
+        frozenset(
+            name for name, role, _ in everyone if role._replace(exempt=False).own_decay(groups) is not None
+        ).union(*corrected),
+        {name: kept for name, role, _ in everyone if (kept := _rerouted_state(role, settings))},
     )
 
 
 def _multipliers(role: Role, settings: Settings) -> tuple[float, float]:
     own = role.own_decay(settings.groups)
-    return 1.0 if own is None else own / (settings.optimizer.weight_decay or 1.0), role.lr_mult(settings.groups)
+    return 1.0 if own is None else own / (settings.optimizer.weight_decay or 1.0), role.lr_mult(settings)
+
+
+def _rerouted_state(role: Role, settings: Settings) -> str | None:
+    """Describes the state of a role whose rule changes what it keeps."""
+
+    def described(update: Update) -> str:
+        return f"{update.family} with {update.decay} decay and {[slot.name for slot in update.state_slots((2, 2))]}"
+
+    if role.rule not in settings.rule_updates:
+        return None
+    own, usual = role.route_in(settings).update, settings.routes()
+    is_usual = settings.groups.param_rules[role.rule].optimizer is None and described(own) == described(
+        usual[role.route].update
+    )
+    return None if is_usual else described(own)
+
+
+def _tensor_ranks(entry: Entry) -> int:
+    if not getattr(entry.param, "tensor_model_parallel", False):
+        return 1
+    return tensor_group_of(entry).size()
+
+
+def _is_cut_by_outputs(entry: Entry) -> bool:
+    return entry.leaf == "weight1" if is_packed_for_megatron(entry) else getattr(entry.param, "partition_dim", -1) == 0
+
+
+def _whole_size(entry: Entry) -> int:
+    expert_ranks = parallel_state.get_expert_model_parallel_world_size() if _is_spread(entry) else 1
+    return entry.param.numel() * _tensor_ranks(entry) * expert_ranks
 
 
 def _is_spread(entry: Entry) -> bool:

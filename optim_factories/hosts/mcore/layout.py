@@ -3,14 +3,19 @@
 import itertools
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
 from optim_factories.core.declarations import Shape
-from optim_factories.groups.layouts import layout_of
+from optim_factories.core.errors import refusal
+from optim_factories.core.resolve import Settings
+from optim_factories.groups.architectures import axes_of, holder_of, viewed_shape
+from optim_factories.groups.matrices import layout_in_run
 from optim_factories.groups.parameters import Entry
 from optim_factories.hosts.mcore.descriptions import own_key, tensors_of
 from optim_factories.runtime.sharding import Cut, Placement, Sharding
@@ -18,6 +23,7 @@ from optim_factories.runtime.sharding import Cut, Placement, Sharding
 
 class FlatSharding(Sharding):
     def __init__(self, placements: dict[Tensor, Placement]) -> None:
+        super().__init__()
         self._of = placements
 
     def placement(self, param: Tensor) -> Placement:
@@ -42,25 +48,54 @@ def flat_cuts(distributed_optimizer: Any) -> dict[int, Cut]:
     return cuts
 
 
-def placement_of(entry: Entry, description: Any, flat: Cut) -> Placement:
-    """Reads a placement from the checkpoint's description. Transformer Engine's marks are wrong for several layers."""
-    shape, tensors = list(entry.param.shape), tensors_of(description)
-    if type(entry.lineages[0][-1][1]).__name__ == "GroupedMLP":
-        obstacle = f"{entry.name} packs several experts; use Transformer Engine's grouped MLP, or adamw or lion"
-        return Placement(tuple(shape), (flat,), obstacle=obstacle)
-    whole = {own_key(each): math.prod(each.global_shape[each.prepend_axis_num :]) for each in tensors}
-    ranks = sum(whole.values()) // max(1, entry.param.numel())
-    if ranks <= 1:
-        return Placement(tuple(shape), (flat,), layout_of(entry, 1))
-    group = parallel_state.get_tensor_model_parallel_group()
+def tensor_group_of(entry: Entry) -> Any:
     if any(name == "experts" for name, _ in entry.lineages[0]):
-        group = parallel_state.get_expert_tensor_parallel_group()
-    first = tensors[0]
-    sizes = zip(first.global_shape[first.prepend_axis_num :], first.local_shape, strict=True)
-    dims = [dim for dim, (size, own) in enumerate(sizes) if size != own]
-    if ranks != group.size() or len(dims) != 1 or len(first.local_shape) != len(shape):
-        obstacle = f"{entry.name} is cut in a way that is not known here; use an elementwise optimizer, such as adamw"
-        return Placement(tuple(shape), (flat,), obstacle=obstacle)
-    cut = Cut(group, torch.device(flat.device), dims[0], (shape[dims[0]],) * ranks)
-    shape[dims[0]] *= ranks
-    return Placement(tuple(shape), (cut, flat), layout_of(entry, ranks))
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def holds_local_experts(entry: Entry) -> bool:
+    """Tells whether it is one tensor for all of this rank's experts."""
+    axes = axes_of(entry)
+    return axes is not None and axes.stack_axes > 0 and any(name == "experts" for name, _ in entry.lineages[0])
+
+
+def placement_of(entry: Entry, description: Any, flat: Cut, settings: Settings) -> Placement:
+    """Reads a placement from the checkpoint's description. Transformer Engine's marks are wrong for several layers."""
+    shape, group, obstacle = list(viewed_shape(entry)), tensor_group_of(entry), None
+    axes, tensors = axes_of(entry), tensors_of(description)
+    output_axis = axes.stack_axes + axes.transposed if axes else 0
+    if holds_local_experts(entry):
+        remedy = "use adamw, lion, or muon with its default layouts"
+        obstacle = f"{entry.name} packs several experts, whose norms cannot be taken; {remedy}"
+        is_first_layer = holder_of(entry)[1] in ("weight1", "linear_fc1")
+        ranks, dims = group.size(), [output_axis if is_first_layer else 3 - output_axis]
+    else:
+        whole = {own_key(each): math.prod(each.global_shape[each.prepend_axis_num :]) for each in tensors}
+        ranks, first = sum(whole.values()) // max(1, entry.param.numel()), tensors[0]
+        sizes = zip(first.global_shape[first.prepend_axis_num :], first.local_shape, strict=True)
+        dims = [dim for dim, (size, own) in enumerate(sizes) if size != own and len(first.local_shape) == len(shape)]
+    cuts: tuple[Cut, ...] = (flat,)
+    if ranks > 1:
+        if ranks != group.size() or len(dims) != 1:
+            obstacle = (
+                f"{entry.name} is cut in a way that is not known here; use an elementwise optimizer, such as adamw"
+            )
+            return Placement(tuple(shape), cuts, obstacle=obstacle)
+        if len({*dist.get_process_group_ranks(group)} & {*dist.get_process_group_ranks(flat.group)}) > 1:
+            remedy = (
+                f"Megatron would average the gradients of different shards of {entry.name}; use expert parallelism too"
+            )
+            raise refusal(
+                "expert_tensor_parallel_size", ranks, f"{remedy}, or the size of the other tensor parallelism"
+            )
+        cuts = Cut(group, torch.device(flat.device), dims[0], (shape[dims[0]],) * ranks), flat
+        shape[dims[0]] *= ranks
+    output_ranks = ranks if ranks > 1 and dims == [output_axis] else 1
+    layout = layout_in_run(replace(entry, output_ranks=output_ranks), settings, under_megatron=True)
+    if layout and layout.by_rule and output_ranks > 1 and len(tensors) > 1:
+        obstacle = (
+            f"each tensor rank holds a share of each matrix in {entry.name}, so a rule cannot split it; remove it"
+        )
+        return Placement(tuple(shape), cuts, obstacle=obstacle)
+    return Placement(tuple(shape), cuts, layout, obstacle)

@@ -1,5 +1,6 @@
 """Has Megatron build its optimizer with our groups, and then puts our update inside."""
 
+import functools
 from typing import Any
 from unittest import mock
 
@@ -11,13 +12,18 @@ from torch import nn
 from optim_factories.core.errors import Report, refusal
 from optim_factories.core.log import log_resume_changes
 from optim_factories.core.megatron import ONLY_MEGATRONS_ADAM, SHARDED_BY_FSDP
+from optim_factories.core.update import identity_of
+from optim_factories.groups.megatron import for_any_expert
 from optim_factories.hosts.mcore.groups import MegatronGroups
 from optim_factories.hosts.mcore.loss_scale import share_loss_scale
 from optim_factories.hosts.mcore.resume import OURS, ResumeGuard, carry_rates, other_optimizer
 from optim_factories.hosts.mcore.sharded_state import describe_state, load_state
 from optim_factories.hosts.mcore.shards import ShardOptimizer
 from optim_factories.runtime import checkpoint
-from optim_factories.runtime.checkpoint import FORMAT_VERSION, START_AFRESH, identity_of
+from optim_factories.runtime.checkpoint import FORMAT_VERSION, START_AFRESH
+from optim_factories.runtime.released_runs import log_routes_on_resume
+from optim_factories.runtime.runners.base import is_elementwise
+from optim_factories.runtime.sharding import Placement
 from optim_factories.runtime.slots import slots_of
 
 _get_megatron_optimizer = mcore.get_megatron_optimizer
@@ -28,7 +34,8 @@ def create_optimizer(config: Any, chunks: list[Any], groups: MegatronGroups, **o
     runs_ours = groups.settings.path != "megatron"
     if runs_ours:
         _check_setup(config, chunks, groups.settings.optimizer.name)
-    with mock.patch.object(mcore, "_get_param_groups", groups.param_groups):
+    clips_indexers = getattr(config, "dsa_indexer_clip_grad", None) is not None
+    with mock.patch.object(mcore, "_get_param_groups", functools.partial(groups.param_groups, clips_indexers)):
         optimizer = _get_megatron_optimizer(config, chunks, **options)
     if runs_ours:
         optimizer = Chain(optimizer.chained_optimizers, chunks, groups)
@@ -58,26 +65,32 @@ class Chain(mcore.ChainedOptimizer):
 
     def __init__(self, parts: list[Any], chunks: list[Any], groups: MegatronGroups) -> None:
         super().__init__(parts)
-        update, self._settings = groups.settings.optimizer.update, groups.settings
-        assert update is not None
-        self._update, self._model_config = update, get_model_config(chunks[0])
-        descriptions = groups.describe([chunk.sharded_state_dict() for chunk in chunks])
-        descriptions.require_all()
-        self._groups, self._unstacked = groups, descriptions.unstacked
+        assert groups.settings.optimizer.update is not None
+        self._update, self._chunks = groups.settings.optimizer.update, chunks
         self._parts = [part for part in parts if not part.is_stub_optimizer]
+        self._install(groups)
+
+    def _install(self, groups: MegatronGroups) -> None:
+        """Puts our update inside each part, with no state. Every rank has to call it."""
+        descriptions = groups.describe([chunk.sharded_state_dict() for chunk in self._chunks])
+        descriptions.require_all()
+        self._groups, self._settings, self._unstacked = groups, groups.settings, descriptions.unstacked
         for part in self._parts:
             part.optimizer = ShardOptimizer(part, groups, descriptions.by_id)
 
     def _layout(self) -> dict[str, object]:
         """Returns the settings that decide which tensors the state has."""
         sizes = ("tensor_model_parallel_size", "expert_tensor_parallel_size")
-        slots = slots_of(self._update, torch.empty(0), (2, 2))
+        slots = slots_of(self._update, torch.empty(0), Placement((2, 2)))
         layout: dict[str, object] = {"optimizer state": [slot.name for slot in slots if slot.shape is None]}
-        for route in self._settings.optimizer.routes:
+        for route in self._settings.routes():
             if route.option:
                 layout[f"optimizer_fn.{route.option}"] = route.spared and sorted(route.spared)
-        if any(slot.shape for slot in slots):  # the order of a gated matrix's rows follows the tensor ranks
-            layout |= {name: getattr(self._model_config, name) for name in sizes}
+        rerouted = {f"{for_any_expert(name)}: {state}" for name, state in self._groups.rerouted.items()}
+        layout["param_rules' optimizers"] = sorted(rerouted) or None
+        every = [each for route in self._settings.every_route for each in route.update.state_slots((2, 2))]
+        if any(slot.shape or slot.per_row for slot in every):  # the order of a gated matrix's rows follows the ranks
+            layout |= {name: getattr(get_model_config(self._chunks[0]), name) for name in sizes}
         layout["partly frozen or partly routed layers"] = self._unstacked or None
         return layout
 
@@ -89,7 +102,7 @@ class Chain(mcore.ChainedOptimizer):
         scaler = self.chained_optimizers[0].grad_scaler
         return {
             OURS: identity_of(self._update) | {"backend": self._update.backend},
-            "format_version": FORMAT_VERSION,
+            "format_version": 1 if self._settings.as_released else FORMAT_VERSION,
             "layout": self._layout(),
             "settings": self._configured(),
             "updates": self._parts[0].optimizer.updates,
@@ -105,10 +118,19 @@ class Chain(mcore.ChainedOptimizer):
         return self.state_dict() | ({"param_state": tensors} if tensors else {})
 
     def check_fits(self, saved: Any) -> None:
+        """Refuses a checkpoint that does not fit, and takes format 1's routes for a run that began in it."""
         if not isinstance(saved, dict) or OURS not in saved:
             raise other_optimizer(self._update.name)
         checkpoint.check_version(saved)
         checkpoint.check_same_optimizer(saved[OURS], identity_of(self._update))
+        began_then, settings = checkpoint.began_in_format_1([saved]), self._settings
+        log_routes_on_resume(settings.routes(), began_then, settings.as_released)
+        if (
+            began_then
+            and not settings.as_released
+            and not (len(settings.routes()) == 1 and is_elementwise(self._update))
+        ):
+            self._install(self._groups.as_released())
         for field, value in self._layout().items():
             if (old := saved["layout"].get(field)) != value:
                 raise refusal(field, value, f"the checkpoint's state was laid out for {old}; {START_AFRESH}")

@@ -10,12 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
 from torch import Tensor
 
 from optim_factories.core.declarations import Shape
 from optim_factories.hosts.mcore.descriptions import own_key, tensors_of
+from optim_factories.hosts.mcore.layout import holds_local_experts
 from optim_factories.hosts.mcore.shards import Shard, ShardOptimizer
 from optim_factories.runtime.sharding import Cut, exchange
 from optim_factories.runtime.state import new_step
@@ -91,6 +93,8 @@ def _replicated(key: str, value: Tensor, shard: Shard, model: Any) -> ShardedTen
     stage, tensor_rank, data_rank = model.replica_id
     tensor_rank += sum(cut.group.rank() for cut in shard.placement.cuts[:-1])
     name = f"{_PREFIX}.{key}.{own_key(tensors_of(model)[0])}"
+    if holds_local_experts(shard.entry):
+        name += f".{parallel_state.get_expert_model_parallel_rank()}"
     return ShardedTensor.from_rank_offsets(name, value.reshape(-1), replica_id=(stage, tensor_rank, data_rank))
 
 

@@ -43,7 +43,7 @@ class ShardOptimizer(Optimizer):
         for entry, role in groups.members:
             if (flat := cuts.get(id(entry.param))) is None:
                 continue  # it belongs to another of the chained optimizers
-            placement = placement_of(entry, descriptions[id(entry.param)], flat)
+            placement = placement_of(entry, descriptions[id(entry.param)], flat, groups.settings)
             if (weight := weights.get(id(entry.param))) is None:
                 weight = torch.zeros(0, dtype=torch.float32, device=entry.param.device)
                 weight.grad = torch.zeros_like(weight)

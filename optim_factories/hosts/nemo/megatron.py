@@ -82,7 +82,7 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
         if settings.path == "megatron":
             self._check_precision(trainer, report)
         else:
-            check_runs_under_megatron(settings.optimizer, report)
+            check_runs_under_megatron(settings, report)
             warn_of_no_clipping(settings.norm_limit, report)
             vars(self.config).update(_shared_fields(settings))
         if self.lr_scheduler is None and settings.groups.ramps_decay:

@@ -1,6 +1,5 @@
 """What a NeMo checkpoint records of the groups, and the checks on it before any tensor is read."""
 
-import re
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,17 +7,13 @@ from nemo.lightning.io.pl import ckpt_to_weights_subdir
 
 from optim_factories.core.errors import refusal
 from optim_factories.core.log import log_resume_changes, same_value
+from optim_factories.groups.megatron import for_any_expert
 from optim_factories.hosts.mcore.groups import MegatronGroups
 from optim_factories.hosts.mcore.resume import common_state
 from optim_factories.runtime.checkpoint import FORMAT_VERSION, START_AFRESH, check_version
 from optim_factories.runtime.group_settings import peak_of, set_rate
 
 _STATE_KEYS = ("MegatronModule", "CarrierModule")
-
-
-def _for_any_expert(name: str) -> str:
-    """Takes the expert's number out of a name, since that depends on the number of expert ranks."""
-    return re.sub(r"(experts\.|weight|bias)\d+", r"\1", name)
 
 
 class RunRecord:
@@ -51,8 +46,8 @@ class RunRecord:
         callbacks = checkpoint.get("callbacks", {})
         self._saved = next((callbacks[key] for key in _STATE_KEYS if key in callbacks), {})  # NeMo's write none
         check_version(self._saved)
-        if trained := {_for_any_expert(name) for name in self._saved.get("groups", ())}:
-            for name in (name for name in self._groups.by_name if _for_any_expert(name) not in trained):
+        if trained := {for_any_expert(name) for name in self._saved.get("groups", ())}:
+            for name in (name for name in self._groups.by_name if for_any_expert(name) not in trained):
                 raise refusal("parameter", name, f"it was frozen when the checkpoint was saved; {START_AFRESH}")
         for name, (was_decayed, _) in self._saved.get("groups", {}).items():
             decayed, _ = self._groups.by_name.get(name, (was_decayed, None))

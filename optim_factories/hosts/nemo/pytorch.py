@@ -12,10 +12,11 @@ from optim_factories.core.errors import Report, refusal
 from optim_factories.core.resolve import resolve
 from optim_factories.hosts.lightning.callbacks import work_with_callbacks
 from optim_factories.hosts.lightning.length import step_size_of, trainer_of
+from optim_factories.hosts.lightning.sharded import read_format_first
 from optim_factories.hosts.nemo.common import RateKeeper, checked_settings
 from optim_factories.hosts.nemo.schedule import flat_schedule
 from optim_factories.runtime.assemble import assemble_optimizer
-from optim_factories.runtime.create import require_backend
+from optim_factories.runtime.create import require_backends
 from optim_factories.runtime.group_settings import peak_of, set_rate
 from optim_factories.runtime.scheduler import was_in_charge
 
@@ -29,7 +30,7 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
     def __init__(self, **arguments: object) -> None:
         # NeMo's __init__ only sets attributes, and once wrapped for recording it rejects a subclass's arguments.
         self.__dict__.update(arguments)
-        require_backend(checked_settings(self).optimizer)
+        require_backends(checked_settings(self))
 
     def connect(self, model: LightningModule) -> None:
         """The strategy is not known yet, so a model that could train under Megatron is prepared for both."""
@@ -56,6 +57,7 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
         optimizer = assemble_optimizer(model, settings, report)
         self._optimizers = [optimizer]
         work_with_callbacks(trainer, optimizer)
+        read_format_first(trainer, optimizer)
         if trainer is not None and self not in trainer.callbacks:
             trainer.callbacks.append(self)
 

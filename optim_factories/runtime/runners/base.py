@@ -34,12 +34,12 @@ class Runner:
 
     def check(self, update: Update, param: Tensor, placement: Placement) -> None:
         """Raises OptimConfigError if it cannot update this parameter."""
-        if placement.obstacle and not is_elementwise(update):
+        if placement.obstacle and not can_update(update, placement):
             raise refusal("optim", update.name, placement.obstacle)
 
     def prepare(self, batch: Batch) -> Iterator[Batch]:
         """Makes the state fit. Yields the parameters that had some apart from those that had none, with a `number`."""
-        update, slots = batch.update, slots_of(batch.update, batch.params[0], batch.placement().shape)
+        update, slots = batch.update, slots_of(batch.update, batch.params[0], batch.placement())
         check_shapes(batch, Slot("gradient"), batch.grads)
         names = {slot.name for slot in slots}
         had_state = [not (names - {MASTER}).isdisjoint(state) for state in batch.states]
@@ -103,14 +103,15 @@ class PassRunner(Runner):
             moves += sum(WEIGHTS in bound.program.writes for bound in bounds)
             if moves > 1 and batch.modifiers:
                 raise refusal(batch.modifiers[0].option, True, "it needs an update that moves the weights in one pass")
-            if placement.obstacle and not _is_elementwise(batch, bounds):
+            if placement.obstacle and not _needs_no_whole_tensor(batch, bounds, placement):
                 raise refusal("optim", batch.update.name, placement.obstacle)
             if isinstance(request, MatrixPass):
                 sums = run_matrix_pass(batch, request, bounds[0], bounds[1], scale, self.run)
             else:
                 sums = self.run(batch, bounds[0], scale)
-            if sums and placement.cuts:
-                yield sums
+            partial = [*sums, *getattr(request, "row_state", ())]
+            if partial and placement.cuts:
+                yield partial
             try:
                 request = passes.send(sums)
             except StopIteration:
@@ -135,16 +136,22 @@ def _bind_all(batch: Batch, request: Pass | MatrixPass) -> list[Bound]:
     return [bind(batch, request)]
 
 
-def _is_elementwise(batch: Batch, bounds: list[Bound]) -> bool:
-    return len(bounds) == 1 and not bounds[0].program.terms and not batch.update.by_shape
+def _needs_no_whole_tensor(batch: Batch, bounds: list[Bound], placement: Placement) -> bool:
+    reaches_all = len(bounds) == 1 or placement.layout is not None
+    return reaches_all and not any(bound.program.terms for bound in bounds) and not batch.update.by_shape
 
 
-def is_elementwise(update: Update) -> bool:
-    """Tells whether the update's first step takes no sums and no matrices, by asking it for that step's passes."""
+def can_update(update: Update, placement: Placement) -> bool:
+    """Tells whether the update's first step does without the whole tensor, by asking it for that step's passes."""
     ones = [torch.ones(2, 2, device="cpu")]
     (batch,) = Runner(update, ones[0]).prepare(Batch(update, Sharding(), 0, [0], ones, [{}], ones, ones))
     passes = _passes_of(batch, {name: torch.stack(tensors) for name, tensors in batch.statistics.items()})
-    return all(_is_elementwise(batch, _bind_all(batch, request)) for request in passes)
+    return all(_needs_no_whole_tensor(batch, _bind_all(batch, request), placement) for request in passes)
+
+
+def is_elementwise(update: Update) -> bool:
+    """Tells whether the update takes no sums and no matrices."""
+    return can_update(update, Placement(()))
 
 
 class LibraryRunner(Runner):

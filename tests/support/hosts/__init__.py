@@ -40,6 +40,8 @@ class Seen:
     explained: list = field(default_factory=list)
     start: dict = field(default_factory=dict)
     weights: dict = field(default_factory=dict)
+    gradients: list = field(default_factory=list)
+    """At each update, by name. Only plain tensors are kept."""
     replayed: dict = field(default_factory=dict)
     """The weights that `of.build` gives on the same gradients."""
     log: list = field(default_factory=list)
@@ -84,6 +86,9 @@ class Watch(logging.Handler):
         self.hook.remove()
         logging.getLogger("optim_factories").removeHandler(self)
         self.seen.weights = weights_of(self.model)
+        for grads in self.grads:
+            pairs = zip(self.seen.weights, grads, strict=True)
+            self.seen.gradients.append({name: grad for name, grad in pairs if type(grad) is torch.Tensor})
         if replay:
             self.seen.explained = of.explain(config, self.model, run.steps).groups
             for name, param in self.model.named_parameters():

@@ -1,0 +1,153 @@
+"""Gives each trainable parameter a role, and checks the settings against the whole model."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from optim_factories.core.declarations import HIDDEN
+from optim_factories.core.errors import Problem, Report, refusal
+from optim_factories.core.groups import KIND, NEMO_GROUPS, GroupSettings
+from optim_factories.core.resolve import Settings
+from optim_factories.groups.layers import NO_BLOCKS, Place, depths_of, places_of
+from optim_factories.groups.matrices import doubts, layout_in_run, outputs_of, route_of, split_rule_of
+from optim_factories.groups.parameters import Entry, list_parameters
+from optim_factories.groups.patterns import find_kinds, matcher, no_match
+from optim_factories.groups.roles import Members, Role
+
+
+class Survey(NamedTuple):
+    """What checking the settings needs to know of a model. Those of its parts add up, as for pipeline stages."""
+
+    trainable: list[str]
+    frozen: list[str]
+    """Both hold all that a pattern can match."""
+    rules_used: list[int]
+    splits_used: list[int]
+    places: list[Place]
+    problems: list[Problem]
+    warnings: list[str]
+
+
+def is_flattened(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+def assign_roles(
+    parts: Sequence[tuple[nn.Module, list[Entry]]],
+    settings: Settings,
+    report: Report,
+    with_other_ranks: Callable[[Survey], Survey] = lambda survey: survey,
+    under_megatron: bool = False,
+) -> Members:
+    """Gives each trainable parameter of a model's parts a role. Problems are judged on the whole model."""
+    groups, entries, places = settings.groups, [], []
+    has_routes = any(route.takes == HIDDEN for route in settings.every_route)
+    for model, listed in parts:
+        entries += listed
+        places += places_of(model, listed) if groups.layer_decay else []
+        if has_routes or any(rule.pattern.startswith(KIND) for rule in groups.param_rules):
+            find_kinds(model, listed)
+    role_of = _role_finder(groups, settings.path == "megatron", under_megatron)
+    members = [(entry, role_of(entry)) for entry in entries if entry.param.requires_grad]
+    if has_routes:
+        members = [(entry, role._replace(route=route_of(entry, role.rule, settings))) for entry, role in members]
+    survey = with_other_ranks(_survey_of(entries, members, places, settings))
+    _check_patterns(settings, survey, report)
+    if not groups.layer_decay:
+        return members
+    if not (depths := depths_of(survey.places)):
+        report.error("layer_decay", groups.layer_decay, NO_BLOCKS)
+    depth_of = {id(entry): depths.get(place, 0) for entry, place in zip(entries, places, strict=True)}
+    return [(entry, role._replace(depth=depth_of[id(entry)])) for entry, role in members]
+
+
+def _survey_of(entries: list[Entry], members: Members, places: list[Place], settings: Settings) -> Survey:
+    rules, splits_used = settings.groups.param_rules, set()
+    problems: dict[int, Problem] = {}
+    for entry, role in members if any(rule.split for rule in rules) else ():
+        if (index := split_rule_of(entry, settings)) is None or not (layout := layout_in_run(entry, settings)):
+            continue
+        # A user's update may take matrices without a route. Ours all have one.
+        route = role.route_in(settings)
+        if route.takes == HIDDEN or not type(route.update).__module__.startswith("optim_factories."):
+            splits_used.add(index)
+        if (outputs := outputs_of(entry, layout)) % sum(layout.parts):
+            remedy = f"{entry.name} has {outputs} outputs; give sizes whose sum divides that"
+            problems.setdefault(index, Problem(f"param_rules[{index}].split", layout.parts, remedy))
+    routed = [(entry, role.rule, role.route) for entry, role in members] if len(settings.every_route) > 1 else []
+    return Survey(
+        [key for entry in entries if entry.param.requires_grad for key in entry.keys],
+        [key for entry in entries if not entry.param.requires_grad for key in entry.keys],
+        list({role.rule for _, role in members}),
+        list(splits_used),
+        list(dict.fromkeys(places)),
+        list(problems.values()),
+        list(doubts(routed, settings)),
+    )
+
+
+def _role_finder(groups: GroupSettings, megatrons_own: bool, under_megatron: bool) -> Callable[[Entry], Role]:
+    matchers = [(i, matcher(rule.pattern)) for i, rule in enumerate(groups.param_rules) if not rule.only_splits]
+    biases_differ = groups.bias_lr_mult != 1.0 or groups.bias_weight_decay is not None
+
+    def role_of(entry: Entry) -> Role:
+        # Conditions written for NeMo's Megatron module expect the names that Megatron passes.
+        name = entry.raw_name if megatrons_own or under_megatron else entry.name
+        if groups.no_weight_decay_cond is not None:
+            exempt = bool(groups.no_weight_decay_cond(name, entry.param))
+        elif groups.no_decay == (NEMO_GROUPS,):
+            exempt = name.endswith(".bias") or entry.param.ndim == 1 if megatrons_own else "bias" in name
+        else:
+            exempt = entry.kind in groups.no_decay or (entry.marked and bool(groups.no_decay))
+        rule = next((i for i, matches in matchers if any(map(matches, entry.keys))), -1) if matchers else -1
+        scaled = groups.scale_lr_cond is not None and bool(groups.scale_lr_cond(name, entry.param))
+        return Role(0, rule, scaled, biases_differ and entry.kind == "biases", exempt)
+
+    return role_of
+
+
+def _check_patterns(settings: Settings, survey: Survey, report: Report) -> None:
+    report.problems += survey.problems
+    for warning in survey.warnings:
+        report.warn(warning)
+    for index, rule in enumerate(settings.groups.param_rules):
+        field, matches = f"param_rules[{index}].pattern", matcher(rule.pattern)
+        if not any(map(matches, survey.trainable)):
+            if any(map(matches, survey.frozen)):
+                report.warn(f"{field}={rule.pattern!r} has no effect: it matches only frozen parameters.")
+            else:
+                report.error(field, rule.pattern, no_match(rule.pattern, survey.trainable))
+            continue
+        if not (rule.only_splits or index in survey.rules_used):
+            report.warn(f"{field}={rule.pattern!r} has no effect: an earlier rule takes every parameter it matches.")
+        if rule.split and index not in survey.splits_used:
+            cause = "what it matches gets no update that works on matrices, or an earlier rule splits it"
+            report.warn(f"param_rules[{index}].split={list(rule.split)} has no effect: {cause}.")
+    everything = survey.trainable + survey.frozen
+    for option, pattern in ((route.option, pattern) for route in settings.routes() for pattern in route.spared or ()):
+        if not any(map(matcher(pattern), everything)):
+            report.error(f"optimizer_fn.{option}", pattern, no_match(pattern, everything))
+
+
+def entries_of(model: nn.Module) -> list[Entry]:
+    if not isinstance(model, nn.Module):
+        raise refusal("model", type(model).__name__, "pass the module itself: groups are formed by its names")
+    entries = list_parameters(model)
+    if not any(entry.param.requires_grad for entry in entries):
+        raise refusal("model", type(model).__name__, "it has no trainable parameters; unfreeze some")
+    return entries
+
+
+def roles_in(model: nn.Module, entries: list[Entry], settings: Settings, report: Report) -> Members:
+    """Gives each trainable parameter of a whole model a role, outside Megatron."""
+    no_decay = settings.groups.no_decay
+    if any(is_flattened(entry.param) for entry in entries):
+        if {"norms", "embeddings"} & set(no_decay):
+            remedy = "FSDP1 flattens parameters, which hides their kinds; use no_decay='biases', or FSDP2"
+            report.error("no_decay", list(no_decay), remedy)
+        for index, rule in enumerate(settings.groups.param_rules):
+            if rule.pattern.startswith(KIND):
+                remedy = "FSDP1 flattens parameters, which hides their kinds; use a glob on the names, or FSDP2"
+                report.error(f"param_rules[{index}].pattern", rule.pattern, remedy)
+    return assign_roles([(model, entries)], settings, report)

@@ -1,0 +1,77 @@
+"""Every causal language model of the installed transformers, on the meta device."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import optim_factories as of
+
+pytestmark = [pytest.mark.slow, pytest.mark.trainer]
+
+# What a default config leaves unset or inconsistent.
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEXER |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
+_ASSISTANT = {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}}
+SETTINGS = {
+    **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "apertus": {"hidden_act": "silu"},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma4_assistant": _ASSISTANT,
+    "gemma4_unified_assistant": {"text_config": {}},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "mllama": {"text_config": {"rope_scaling": {"rope_type": "default"}}},
+    "nemotron": {"num_key_value_heads": 8},
+    "phi4_multimodal": {"vision_config": {}, "audio_config": {}},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "reformer": {"is_decoder": True},
+}
+NOT_BUILT = {
+    "gemma3n": "its vision tower needs timm; gemma3n_text is built",
+    "qdqbert": "it needs pytorch-quantization",
+    "speech_to_text_2": "transformers cannot build it",
+}
+UNDER_95_PERCENT = {
+    "mega": "the coefficients of its moving averages are not matrices",
+    "musicgen_melody": "its codebooks' embeddings and heads stand in numbered lists, and count as blocks here",
+    "transfo-xl": "its adaptive embeddings and heads stand in numbered lists, and count as blocks here",
+}
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+def model_of(model_type):
+    cls = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+    if model_type.startswith("musicgen"):
+        config = cls.config_class()
+    else:
+        config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SETTINGS.get(model_type, {})))
+    if not isinstance(config, cls.config_class):
+        config = config.get_text_config()
+    for name in _EXPERTS:  # fewer experts build faster, and only lower their share
+        if isinstance(vars(config).get(name), int):
+            setattr(config, name, min(vars(config)[name], 8))
+    with torch.device("meta"):
+        return cls(config)
+
+
+@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_muon_gets_the_blocks_matrices(model_type, logged):
+    if model_type in NOT_BUILT:
+        pytest.skip(NOT_BUILT[model_type])
+    model = model_of(model_type)
+    groups = of.build_optimizer(of.muon(), model).param_groups
+    sizes = [
+        (group["use_muon"], param.numel())
+        for group in groups
+        for name, param in zip(group["param_names"], group["params"], strict=True)
+        if param.ndim > 1 and any(part.isdigit() for part in name.split("."))
+    ]
+    share = sum(size for on_muon, size in sizes if on_muon) / sum(size for _, size in sizes)
+    assert (share < 0.95) == (model_type in UNDER_95_PERCENT), share
+    assert not logged("is not known") + logged("is not split")

@@ -1,0 +1,180 @@
+"""Megatron's packed experts and latent attention, and rules with optimizers, in whole fits."""
+
+import dataclasses
+import types
+from unittest import mock
+
+import pytest
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import dot_product_attention
+from megatron.core.transformer.moe import experts, grouped_gemm_util
+from megatron.core.transformer.transformer_config import MLATransformerConfig
+from nemo.collections import llm
+from support.layouts import each_expert, halves, per_head, transposed
+from support.megatron import EXPERTS, LLAMA, fit
+from support.megatron_shards import as_in_transformers, gap, gap_to_the_plain_loop, joined, of_ranks
+
+import optim_factories as of
+from optim_factories.core.errors import Report
+from optim_factories.core.resolve import resolve
+from optim_factories.groups.parameters import list_parameters
+from optim_factories.groups.roles import Role
+from optim_factories.hosts.mcore.groups import MegatronGroups
+
+pytestmark = pytest.mark.usefixtures("muon_in_fp32")
+OPTIONS = {"lr": 1e-2, "adjust_lr_fn": "original"}
+
+
+def assert_moves_as_if_apart(config, first, last, steps, apart):
+    plain = torch.nn.ParameterList(part.clone().contiguous() for part in apart(first))
+    optimizer = of.build_optimizer(config, plain)
+    for gradient in steps:
+        for param, part in zip(plain, apart(gradient), strict=True):
+            param.grad = part.clone()
+        optimizer.step()
+    assert gap(*(dict(enumerate(each)) for each in (apart(last), [p.detach() for p in plain], apart(first)))) < 1e-2
+
+
+def with_grouped_gemm():
+    """The package has only CUDA kernels."""
+
+    def gmm(rows, weights, counts, trans_b):
+        return torch.cat([own @ weight for own, weight in zip(rows.split(counts.tolist()), weights, strict=True)])
+
+    vars(grouped_gemm_util).update(grouped_gemm=object(), ops=types.SimpleNamespace(gmm=gmm))
+
+
+EXPERT_TENSOR = {"ranks": 4, "expert": 2, "strategy": {"expert_tensor_parallel_size": 2}}
+PACKED = {"gpt": EXPERTS | {"moe_grouped_gemm": True}, "patch": with_grouped_gemm}
+needs_packed_experts = pytest.mark.skipif(not hasattr(experts, "GroupedMLP"), reason="this megatron-core has none")
+
+
+@needs_packed_experts
+@pytest.mark.parametrize("factory", [of.muon, of.normuon])
+@pytest.mark.parametrize("layout", [{"ranks": 2}, {"ranks": 2, "expert": 2}, EXPERT_TENSOR], ids=str)
+def test_packed_experts(factory, layout, tmp_path):
+    config, tensor_ranks = factory(**OPTIONS), 2 if layout is EXPERT_TENSOR else 1
+    runs = fit(config, 4, save=tmp_path, save_at=2, **PACKED | layout)
+    # Each rank views its memory as (experts, inputs, outputs), with its own share of the gate and of the projection.
+    owners = [[run] for run in runs] if len(layout) > 1 else [runs]
+
+    def stack(pieces_of, leaf):
+        name = f"decoder.layers.0.mlp.experts.{leaf}"
+        held = [joined([[p for p in pieces_of(run.pieces) if p[0] == name] for run in own])[name] for own in owners]
+        inner = 24 // tensor_ranks
+        shape, axis = ((-1, inner, 16), 1) if leaf == "weight2" else ((-1, 16, 2, inner), 3)
+        held = [each.view(shape) for each in held]
+        by_expert_rank = [torch.cat(held[at : at + tensor_ranks], axis) for at in range(0, len(held), tensor_ranks)]
+        return torch.cat(by_expert_rank).flatten(2)
+
+    for leaf, parts in (("weight1", transposed(halves)), ("weight2", transposed())):
+        first, last = stack(lambda each: each.first, leaf), stack(lambda each: each.last, leaf)
+        steps = [stack(lambda each, step=step: each.gradients[step], leaf) for step in range(4)]
+        assert_moves_as_if_apart(config, first, last, steps, each_expert(parts))
+    resumed = fit(config, 4, resume=tmp_path, start=2, **PACKED | layout)
+    torch.testing.assert_close([run.weights for run in resumed], [run.weights for run in runs], rtol=0, atol=0)
+
+
+@needs_packed_experts
+def test_a_norm_over_packed_experts_is_refused():
+    assert "packs several experts" in fit(of.lamb(), 1, **PACKED).error
+
+
+def test_tensor_ranks_that_megatron_takes_for_replicas_are_refused():
+    layout = {"ranks": 2, "strategy": EXPERT_TENSOR["strategy"]}
+    assert "gradients of different shards" in fit(of.adamw(), 1, gpt=EXPERTS, **layout)[0].error
+
+
+@dataclasses.dataclass
+class Latent(MLATransformerConfig, llm.GPTConfig):
+    pass
+
+
+def test_latent_attentions_keys_and_values_are_apart():
+    sizes = {"q_lora_rank": 12, "kv_lora_rank": 12, "qk_head_dim": 4, "qk_pos_emb_head_dim": 4, "v_head_dim": 8}
+    sizes |= {"kv_channels": 8, "num_query_groups": 4, "position_embedding_type": "rope", "rope_type": "rope"}
+    sizes |= {"normalization": "LayerNorm", "apply_rope_fusion": False}
+    sizes["transformer_layer_spec"] = lambda _: get_gpt_layer_local_spec(multi_latent_attention=True, qk_layernorm=True)
+    attention = dot_product_attention.DotProductAttention
+
+    def with_equal_channels(self, *args, k_channels=0, v_channels=0, start=attention.__init__, **kwargs):
+        start(self, *args, **kwargs)  # only Transformer Engine's attention takes the two sizes
+
+    with mock.patch.object(llm, "GPTConfig", Latent), mock.patch.object(attention, "__init__", with_equal_channels):
+        runs = fit(config := of.muon(**OPTIONS), 3, gpt=LLAMA | sizes, ranks=2)
+    name = "decoder.layers.0.self_attention.linear_kv_up_proj.weight"
+    first, last, steps = (of_ranks(runs, what) for what in ("first", "last", "gradients"))
+    assert_moves_as_if_apart(config, first[name], last[name], [step[name] for step in steps], per_head(4, 8))
+
+
+RULES = [
+    of.param_rule("*layers.0.mlp.router*", optimizer="lion"),
+    of.param_rule("kind:experts", 0.5, optimizer="normuon"),
+    of.param_rule("kind:head", optimizer="sgd", options={"momentum": 0.5}),
+    of.param_rule("kind:embeddings", options={"eps": 1e-3}),
+    of.param_rule("*linear_proj*", split=[4, 12]),
+]
+
+
+@pytest.mark.container
+@pytest.mark.parametrize("layout", [{"ranks": 2, "expert": 2}, {"ranks": 2, "stages": 2}], ids=str)
+def test_rules_with_optimizers_equal_the_plain_loop_and_resume(layout, tmp_path):
+    config, settings = of.muon(**OPTIONS, adamw_lr=3e-3, param_rules=RULES), {"gpt": EXPERTS} | layout
+    runs = fit(config, 4, save=tmp_path, save_at=2, **settings)
+    assert gap_to_the_plain_loop(config, runs, as_in_transformers) < 1e-2
+    (line,) = (line for line in runs[0].log if line.startswith("Share of"))
+    assert f"normuon {9216 / 15264:.1%}" in line
+    resumed = fit(config, 4, resume=tmp_path, start=2, **settings)
+    torch.testing.assert_close([run.weights for run in resumed], [run.weights for run in runs], rtol=0, atol=0)
+    config.param_rules = RULES[1:]
+    assert "param_rules' optimizers" in fit(config, 4, resume=tmp_path, start=2, **settings)[0].error
+
+
+def test_rules_under_tensor_parallelism():
+    config = of.muon(**OPTIONS, param_rules=[of.param_rule("*fc1*", optimizer="normuon"), *RULES[2:]])
+    runs = fit(config, 4, gpt=LLAMA, ranks=2, tensor=2)
+    config.param_rules[0].pattern = "*linear_[gu]*"  # the plain loop has a gate and an up
+    assert gap_to_the_plain_loop(config, runs, as_in_transformers) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (of.param_rule("*fc1.weight", split=[32, 32]), "a rule cannot split it"),
+        (of.param_rule("*qkv.weight", split=[5]), "has 32 outputs"),
+        (of.param_rule("kind:head", optimizer="cpu_adam"), "keeps the weights on the GPU"),
+        (of.param_rule("kind:head", optimizer="lamb"), "clips all gradients alike"),
+    ],
+)
+def test_what_megatron_cannot_honour_is_refused(rule, message):
+    assert message in fit(of.muon(param_rules=[rule]), 1, gpt=LLAMA, ranks=2, tensor=2)[0].error
+
+
+def test_indexers_get_groups_of_their_own_if_megatron_clips_them_apart():
+    """megatron-core 0.21 has `dsa_indexer_clip_grad`, and finds the indexers by this key."""
+    model = torch.nn.ModuleDict({"indexer": torch.nn.Linear(2, 3, False), "rest": torch.nn.Linear(2, 2, False)})
+    members = [(entry, Role()) for entry in list_parameters(model)]
+    groups = MegatronGroups(resolve(of.adamw(), Report()), members, [(Role(), False)], {}, frozenset(), {})
+
+    def sizes(clips):
+        return [
+            (each.get("is_dsa_indexer"), [*map(len, each["params"])]) for each in groups.param_groups(clips, [model])
+        ]
+
+    assert (sizes(True), sizes(False)) == ([(True, [3]), (None, [2])], [(None, [3, 2])])
+
+
+def test_a_released_run_keeps_a_weight_that_today_is_marked(tmp_path):
+    def then_mark(self, *args, configure=llm.GPTModel.configure_model, **kwargs):
+        configure(self, *args, **kwargs)
+        next(param for name, param in self.named_parameters() if "1.mlp.linear_fc2" in name).use_muon = False
+
+    settings = {"gpt": LLAMA, "ranks": 2, "patch": lambda: setattr(llm.GPTModel, "configure_model", then_mark)}
+    whole, _ = fit(of.muon(**OPTIONS, layouts="2d"), 6, save=tmp_path / "2", save_at=2, **settings)
+    fit(of.muon(**OPTIONS), 4, resume=tmp_path / "2", start=2, save=tmp_path / "4", **settings)
+    last, _ = fit(of.muon(**OPTIONS), 6, resume=tmp_path / "4", start=4, **settings)
+    torch.testing.assert_close(last.weights, whole.weights, rtol=0, atol=0)
+    assert len([line for line in last.log if "keeps the routes" in line]) == 1
+    today, _ = fit(of.muon(**OPTIONS), 6, **settings)
+    assert not all(map(torch.equal, today.weights.values(), whole.weights.values()))

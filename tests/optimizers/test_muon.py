@@ -1,0 +1,139 @@
+"""Muon's options and NorMuon, against float64 references and torch."""
+
+import numpy as np
+import pytest
+import torch
+from support import references
+from support.nets import Net, drive, driven, gradients_at, tensors, weights
+
+import optim_factories as of
+from optim_factories.optimizers.muon import Muon
+
+SHAPES = [(6, 5), (5,), (6, 5), (3, 9), (40, 4)]
+# From the paper's code, which has more digits than the package.
+POLAR_EXPRESS = [
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+]
+SAFE = [(a / 1.05, b / 1.05**3, c / 1.05**5) for a, b, c in POLAR_EXPRESS]
+
+
+def expected(name, model, config, gradients, **options):
+    rates = of.learning_rates(config, len(gradients))
+    return references.run(name, model.parameters(), gradients, rates, 0.1, **options)
+
+
+def assert_near(model, reference, tolerance):
+    for actual, wanted in zip(weights(model), reference, strict=True):
+        np.testing.assert_allclose(actual.double().numpy(), wanted, rtol=0, atol=tolerance)
+
+
+def assert_matches(name, config, tolerance=2e-6, **options):
+    model = tensors(*SHAPES)
+    reference = expected(name, model, config, [gradients_at(model, step) for step in range(20)], **options)
+    assert_near(driven(config, model, 20), reference, tolerance)
+
+
+@pytest.mark.parametrize("options", [{}, {"beta2": 0.6, "eps": 1e-2}], ids=str)
+def test_normuon_is_the_papers_algorithm(options, muon_in_fp32):
+    assert_matches("normuon", of.normuon(lr=1e-2, nesterov=False, **options), **options)
+
+
+def test_normuon_keeps_one_number_for_each_output():
+    optimizer = of.build_optimizer(of.normuon(), model := tensors((40, 4)))
+    drive(model, optimizer)
+    assert {key: value.numel() for key, value in optimizer.state[model[0]].items()} == {
+        "momentum_buffer": 160,
+        "row_variance": 40,
+    }
+    assert of.explain(of.normuon(), model, 5).memory["DDP"] == 4 * 200
+
+
+@pytest.mark.parametrize(
+    ("coefficients", "count", "steps"),
+    [
+        ("polar_express", 3, SAFE[:3]),
+        ("polar_express", 5, SAFE),
+        ("polar_express", 8, SAFE + SAFE[-1:] * 3),
+        ([1.875, -1.25, 0.375], 7, [(1.875, -1.25, 0.375)] * 7),
+    ],
+)
+def test_coefficients(coefficients, count, steps, muon_in_fp32):
+    assert_matches("muon", of.muon(lr=1e-2, ns_coefficients=coefficients, ns_steps=count), 2e-5, steps=steps)
+
+
+@pytest.mark.parametrize("bad", ["polar", [1, 2], [1, 2, float("nan")], 3])
+def test_bad_coefficients(bad):
+    with pytest.raises(of.OptimConfigError, match="ns_coefficients="):
+        of.muon(ns_coefficients=bad)
+
+
+@pytest.mark.parametrize("factory", [of.muon, of.normuon])
+@pytest.mark.parametrize("in_bf16", [True, False])
+@pytest.mark.parametrize("power", [-74, -37, 60, 100])
+def test_the_update_does_not_depend_on_the_gradients_scale(factory, in_bf16, power, monkeypatch):
+    monkeypatch.setattr("optim_factories.optimizers.muon.has_fast_bf16", lambda device: in_bf16)
+
+    def moved(scale):
+        optimizer = of.build_optimizer(factory(lr=1e-2), model := tensors((6, 5), (6, 5)))
+        for param, grad, own in zip(model, gradients_at(model, 0), (scale, 1), strict=True):
+            param.grad = grad * own
+        optimizer.step()
+        return weights(model)
+
+    torch.testing.assert_close(moved(2.0**power), moved(1), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("factory", [of.muon, of.normuon])
+def test_a_gradient_of_zeros_moves_nothing(factory):
+    optimizer = of.build_optimizer(factory(weight_decay=0), model := tensors((6, 5)))
+    model[0].grad = torch.zeros(6, 5)
+    optimizer.step()
+    assert torch.equal(model[0], tensors((6, 5))[0])
+
+
+def test_adamw_lr_is_the_peak_of_the_rest():
+    schedule = {"lr_scheduler": of.cosine_annealing(warmup_steps=2)}
+    both, fast, slow = (
+        driven(of.muon(**each, **schedule), Net())
+        for each in ({"lr": 2e-2, "adamw_lr": 1e-3}, {"lr": 2e-2}, {"lr": 1e-3})
+    )
+    for name, param in both.named_parameters():
+        wanted = fast if name.startswith("layers") and name.endswith("weight") else slow
+        torch.testing.assert_close(param, wanted.get_parameter(name))
+
+
+def test_adamw_lr_reaches_a_group_that_is_added():
+    optimizer = of.build_optimizer(of.muon(lr=2e-2, adamw_lr=1e-3), Net())
+    optimizer.add_param_group({"params": list(tensors((2, 2), (2,))), "lr": 1e-2})
+    assert [(group["use_muon"], group["lr"]) for group in optimizer.param_groups[-2:]] == [(True, 1e-2), (False, 5e-4)]
+
+
+@pytest.mark.parametrize(("listed", "warns"), [(["layers.0.*"], True), (["layers.0.*", "kind:head"], False)])
+def test_adamw_params_warns_if_it_hands_the_head_to_muon(listed, warns, logged):
+    groups = of.build_optimizer(of.muon(adamw_params=listed), Net()).param_groups
+    (on_muon,) = (group["param_names"] for group in groups if group["use_muon"])
+    assert on_muon == ["layers.2.weight", "head.weight"][: 1 + warns]
+    assert len(logged("does not list the output head head.weight")) == warns
+
+
+def test_muon_transforms_small_matrices_of_one_shape_in_one_call(monkeypatch):
+    calls, real = [], Muon.orthogonalized
+    monkeypatch.setattr(Muon, "orthogonalized", lambda self, stack: (calls.append(stack.shape), real(self, stack))[1])
+    shapes = [(8, 6)] * 5 + [(6, 8)] + [(256, 256)] * 9 + [(512, 512)] * 2
+    config = of.muon(lr=1e-2, weight_decay=0.1)
+    reference = expected("muon", tensors(*shapes), config, [gradients_at(tensors(*shapes), 0)])
+    assert_near(driven(config, tensors(*shapes), 1), reference, 1e-3)
+    assert calls == [(5, 8, 6), (1, 6, 8), (8, 256, 256), (1, 256, 256), (1, 512, 512), (1, 512, 512)]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_muon_uses_bf16_only_where_it_is_fast(fast, monkeypatch):
+    monkeypatch.setattr("optim_factories.optimizers.muon.has_fast_bf16", lambda device: fast)
+    config, model = of.muon(lr=1e-2, weight_decay=0.1), tensors((6, 5))
+    (reference,) = expected("muon", model, config, [gradients_at(model, step) for step in range(5)])
+    error = np.abs(weights(driven(config, model))[0].numpy() - reference).max()
+    assert 1e-6 < error < 1e-3 if fast else error < 1e-6

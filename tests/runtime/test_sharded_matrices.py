@@ -1,0 +1,117 @@
+"""Stacks of experts over ranks: each matrix gets its whole update, on one rank."""
+
+import functools
+import math
+from unittest import mock
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from support.layouts import own_mixture, tiny
+from support.lightning import QUIET
+from support.nets import gradients_at
+from support.ranks import on_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import optim_factories as of
+from optim_factories.optimizers.muon import Muon
+from optim_factories.runtime.sharding import whole
+
+
+def stepped(factory, name, place):
+    """The weights after three updates, and the count of matrices that this rank orthogonalized in the experts."""
+    model, _ = tiny(name)
+    experts = next(module for path, module in model.named_modules() if path.endswith(("mlp.experts", "experts.mlp")))
+    for leaf, param in list(experts.named_parameters()):
+        setattr(experts, leaf, None if "bias" in leaf else torch.nn.Parameter(place(param.detach())))
+    holder, config = torch.nn.ModuleDict({"experts": experts}), factory(lr=0.1, adjust_lr_fn="original")
+    optimizer = of.build_optimizer(config, holder)
+    with mock.patch.object(Muon, "orthogonalized", autospec=True, side_effect=Muon.orthogonalized) as spy:
+        for step in range(3):
+            for param, grad in zip(holder.parameters(), gradients_at(holder, step), strict=True):
+                param.grad = place(grad)
+            optimizer.step()
+            saved, optimizer = optimizer.state_dict(), of.build_optimizer(config, holder)
+            optimizer.load_state_dict(saved)
+    return [whole(param).detach() for param in holder.parameters()], sum(len(c.args[1]) for c in spy.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh_shape", "placements"),
+    [
+        ("gpt_oss", (2,), [Shard(0)]),
+        ("gpt_oss", (4,), [Shard(0)]),  # a rank has no expert
+        ("gpt_oss", (2,), [Shard(2)]),
+        ("gpt_oss", (2, 2), [Shard(1), Shard(0)]),  # FSDP2 over expert parallelism
+        ("gpt_oss", (2,), [_StridedShard(2, split_factor=2)]),
+        ("dbrx", (2,), [Shard(0)]),  # the edge cuts an expert
+    ],
+    ids=str,
+)
+def test_experts_get_the_update_of_one_process(name, mesh_shape, placements, muon_in_fp32):
+    tiny(name)
+
+    def on_rank(_):
+        mesh = init_device_mesh("cpu", mesh_shape)
+        place = functools.partial(distribute_tensor, device_mesh=mesh, placements=placements, src_data_rank=None)
+        return [stepped(factory, name, place) for factory in (of.muon, of.normuon)]
+
+    ranks = on_ranks(on_rank, math.prod(mesh_shape))
+    for index, factory in enumerate((of.muon, of.normuon)):
+        wanted, count = stepped(factory, name, torch.clone)
+        assert sum(rank[index][1] for rank in ranks) == count == 3 * 9
+        torch.testing.assert_close(ranks[-1][index][0], wanted, rtol=0, atol=1e-5)
+
+
+def test_experts_that_a_rank_holds_whole_are_not_sent():
+    def on_rank(_):
+        place = functools.partial(distribute_tensor, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
+        with mock.patch("torch.distributed.all_to_all_single", side_effect=AssertionError):
+            return stepped(of.muon, "gpt_oss", place)[1]
+
+    tiny("gpt_oss")
+    assert on_ranks(on_rank) == [3 * 6, 3 * 3]
+
+
+class Sharded(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = own_mixture()
+
+    def configure_model(self):
+        fully_shard(self, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, *_):
+        return self(self.global_step)
+
+    def forward(self, step):
+        return sum(
+            (param * grad).sum() for param, grad in zip(self.parameters(), gradients_at(self, step), strict=True)
+        )
+
+
+@pytest.mark.parametrize("as_folder", [True, False])
+def test_a_released_run_resumes_under_lightnings_fsdp2(as_folder, tmp_path, logged):
+    """`layouts="2d"` writes what 21cd714 did. The load has to ask for AdamW's state for the experts."""
+
+    def fit(steps, resume=None, **options):
+        def on_rank(_):
+            of.attach(of.muon(lr=0.1, lr_scheduler=of.linear(max_steps=6), **options), module := Sharded())
+            strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=as_folder)
+            strategy._setup_distributed = lambda: torch.distributed.init_process_group("gloo")
+            trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_steps=steps, **QUIET)
+            trainer.fit(module, range(100), ckpt_path=resume and tmp_path / str(resume))
+            trainer.save_checkpoint(tmp_path / str(steps))
+            return [whole(param).detach() for param in module.parameters()], logged("keeps the routes")
+
+        return on_ranks(on_rank, join_group=False)[0]
+
+    wanted, _ = fit(6, layouts="2d")
+    fit(2, layouts="2d"), fit(4, resume=2)
+    weights, lines = fit(6, resume=4)
+    torch.testing.assert_close(weights, wanted, rtol=0, atol=0)
+    assert len(lines) == 1
