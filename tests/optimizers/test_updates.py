@@ -308,7 +308,7 @@ ODD_SHAPES = [(6, 5), (6, 5), (5,), (3, 4, 2), (1, 7), (7, 1), ()]
             for scaled in (False, True)
         ],
     ],
-    ids=["torch", "torch, options", "transformers", "transformers, scaled"],
+    ids=["torch", "torch, maximize", "torch, options", "transformers", "transformers, scaled"],
 )
 def test_adafactor_equals_its_libraries(options, peer, size):
     ours, theirs = tensors(*ODD_SHAPES), tensors(*ODD_SHAPES)
