@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import optim_factories as of
@@ -50,7 +51,8 @@ def model_of(model_type):
     if model_type.startswith("musicgen"):
         config = cls.config_class()
     else:
-        config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(SETTINGS.get(model_type, {})))
+        # Not by AutoConfig, in which other libraries register configs of their own.
+        config = getattr(transformers, CONFIG_MAPPING_NAMES[model_type])(**copy.deepcopy(SETTINGS.get(model_type, {})))
     if not isinstance(config, cls.config_class):
         config = config.get_text_config()
     for name in _EXPERTS:  # fewer experts build faster, and only lower their share
