@@ -81,4 +81,6 @@ test-hosts: .hosts/automodel/.built .hosts/bridge/.built
 bench: dev
 	$(BIN)/python benchmarks/step_time.py
 	PYTHONPATH=$(VENV)/triton/$(lastword $(TRITON_VERSIONS)) $(BIN)/python benchmarks/gpu_proxies.py
+	PYTHONPATH=$(VENV)/triton/$(lastword $(TRITON_VERSIONS)) $(BIN)/python benchmarks/against_release.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/muon_errors.py
 	$(BIN)/python benchmarks/start_up.py

@@ -20,6 +20,7 @@ MODELS: dict[str, Shapes] = {
     "gpt": [(32000, 512), (1024, 512), *_GPT_LAYER * 8],
     "small": [(64, 64), (64,), (256, 16), (256,)] * 500,
     "gpt2": _GPT2_LAYER * 12,
+    "experts": [(768, 2048)] * 384,
     "llama": [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)],
 }
 
@@ -76,12 +77,15 @@ class Race:
     name: str
     config: object
     least_bytes: int | None
-    """Per parameter: each tensor read and written once per pass that the arithmetic needs."""
+    """Per parameter: each tensor read and written once per pass that the arithmetic needs. A weight is read beside
+    its master, to notice an outside write."""
     peers: dict[str, Maker]
     dtype: torch.dtype = torch.float32
     targets: dict[str, float] = field(default_factory=dict)
     """By model: the least speed-up over the fastest peer."""
     matrices_only: bool = False
+    over_torch: dict[str, float] = field(default_factory=dict)
+    """By model: the least speed-up over torch's own class."""
 
 
 def races(on_gpu: bool, model: str) -> list[Race]:
@@ -107,20 +111,30 @@ def races(on_gpu: bool, model: str) -> list[Race]:
     unfused = peer("torch's Adam, as NeMo sets it up", "torch.optim.Adam", foreach=on_gpu)
     adafactors = peer("torch", "torch.optim.Adafactor") | peer("torch, foreach", "torch.optim.Adafactor", foreach=True)
     muon = peer("torch", "torch.optim.Muon", adjust_lr_fn="match_rms_adamw")
+    muon |= peer("Emerging-Optimizers", "emerging_optimizers.orthogonalized_optimizers.Muon", nesterov=True)
+    muon |= gpu(
+        peer("dion", "dion.Muon", nesterov=True) | peer("dion, Triton", "dion.Muon", nesterov=True, use_triton=True)
+    )
+    muons = {
+        "targets": {"llama": 1.0},
+        "over_torch": {"llama": 2.0, "gpt2": 3.0, "experts": 3.0},
+        "matrices_only": True,
+    }
     mixed = {"clip_grad": 1.0, "master_weights": True, "weight_decay": DECAY}
     unusual = of.fused_adam(weight_decay=DECAY, adam_w_mode=False, bias_correction=False, eps_inside_sqrt=True)
     return [
         Race("pytorch_adam_*", of.pytorch_adam_with_flat_lr(), 28, unfused),
         Race("adamw", of.adamw(), 28, adamw(), targets={"small": 3.0} if "Apex" in adamw() else {}),
         Race("adamw, clipped", of.adamw(clip_grad=1.0), 32, adamw(clips=True)),
-        Race("adamw, clipped, bf16 with masters", of.adamw(**mixed), 30, {"by hand": with_masters}, torch.bfloat16),
+        Race("adamw, clipped, bf16 with masters", of.adamw(**mixed), 32, {"by hand": with_masters}, torch.bfloat16),
         Race("fused_adam, all options", unusual, 28, adamw()),
         own("lion", 20, "Lion"),
-        Race("lion, clipped, bf16 with masters", of.lion(**mixed), 22, {}, torch.bfloat16),
+        Race("lion, clipped, bf16 with masters", of.lion(**mixed), 24, {}, torch.bfloat16),
         own("adan", 44, "Adan"),
         own("lamb", 44, "Lamb", "FusedLAMB", pre_norm=True),  # the global clipping that Apex's form, and ours, includes
         own("novograd", 24, "NvNovoGrad", "FusedNovoGrad"),
         Race("ademamix", of.ademamix(weight_decay=DECAY), 36, peer("pytorch-optimizer", "pytorch_optimizer.AdEMAMix")),
         Race("adafactor", of.adafactor(weight_decay=DECAY), 24, adafactors, targets={"gpt": 2.0, "llama": 2.0}),
-        Race("muon", of.muon(adamw_params=[]), None, muon, targets={"gpt2": 3.0, "llama": 1.0}, matrices_only=True),
+        Race("muon", of.muon(adamw_params=[]), None, muon, **muons),
+        *[Race("muon, triton=True", of.muon(adamw_params=[], triton=True), None, muon, **muons)] * on_gpu,
     ]

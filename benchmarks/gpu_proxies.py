@@ -1,19 +1,21 @@
 """What the Triton runner's step would cost a GPU, as far as that shows without one. It measures no GPU time.
 
-The runner runs on CPU tensors with its launches counted and not made, so the time is the host's alone.
+The runner runs on CPU tensors, and Muon's iteration on the meta device. Launches are counted and not made.
+against_release.py has the host's time.
 """
 
 import collections
 import logging
-import statistics
-import time
 from unittest import mock
 
+import torch
 from contenders import MODELS, races
 from step_time import new_model
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import optim_factories as of
+from optim_factories.optimizers import symmetric, symmetric_kernel
 from optim_factories.runtime.runners import triton, triton_kernels
 
 
@@ -24,8 +26,10 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
-        on_counts = name in ("_foreach_add_", "full") or (name == "stack" and args[0][0].ndim == 0 and len(args[0]) > 9)
-        self.count += not (function.is_view or on_counts or "profiler" in function.name() or "empty" in name)
+        on_counts = name == "add" and args[0].shape[1:] == (1,)
+        self.count += not (
+            function.is_view or on_counts or "profiler" in function.name() or "empty" in name or name == "lift_fresh"
+        )
         return function(*args, **(kwargs or {}))
 
 
@@ -46,7 +50,7 @@ class Launcher:
     programs: dict = {}  # noqa: RUF012
 
 
-def measure(race, shapes) -> tuple[int, float, float]:
+def measure(race, shapes) -> tuple[int, float]:
     launcher, real = Launcher(), triton.function_of
 
     def function_of(program):
@@ -59,25 +63,49 @@ def measure(race, shapes) -> tuple[int, float, float]:
         mock.patch.multiple(triton, is_interpreted=lambda: True, function_of=function_of),
         mock.patch.object(triton.Triton, "is_right", lambda *_: True),
     ):
-        step, times = of.build_optimizer(race.config, new_model(shapes, race.dtype, "cpu")).step, []
-        for _ in range(15):
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
+        step = of.build_optimizer(race.config, new_model(shapes, race.dtype, "cpu")).step
+        step()
         launcher.launches, launcher.bytes = 0, 0
         with Counter() as others:
             step()
-    return launcher.launches + others.count, launcher.bytes, 1e3 * statistics.median(times)
+    return launcher.launches + others.count, launcher.bytes
+
+
+class Triangles:
+    """Counts the operations of the tiles that the symmetric kernel is launched on."""
+
+    operations = 0
+
+    def __getitem__(self, grid: tuple[int]):
+        def launch(*args, TILE: int, **_) -> None:
+            self.operations += grid[0] * 2 * TILE * TILE * args[7]
+
+        return launch
+
+
+def muons_work(shapes, **options) -> str:
+    model = new_model([shape for shape in shapes if len(shape) == 2 and max(shape) < 10_000], torch.float32, "meta")
+    optimizer, triangles = of.build_optimizer(of.muon(adamw_params=[], **options), model), Triangles()
+    with (
+        mock.patch.object(symmetric_kernel, "symmetric_product", triangles),
+        mock.patch.object(symmetric, "runs_on", lambda *_: True),
+        FlopCounterMode(display=False) as counter,
+    ):
+        optimizer.step()
+    return f"{(counter.get_total_flops() + triangles.operations) / 1e12:.2f}"
 
 
 def main() -> None:
     logging.getLogger("optim_factories").setLevel(logging.WARNING)
-    print("| step | launches, 20 tensors | 2,000 tensors | bytes per parameter | least | host ms, 2,000 tensors |")
-    print("|---" * 6 + "|")
+    print("| step | launches, 20 tensors | 2,000 tensors | bytes per parameter | least |\n" + "|---" * 5 + "|")
     for race in races(on_gpu=False, model="small"):
         if race.name not in ("adafactor", "muon", "pytorch_adam_*"):
-            (few, _, _), (many, moved, host) = (measure(race, MODELS["small"][:count]) for count in (20, 2000))
-            print(f"| {race.name} | {few} | {many} | {moved:g} | {race.least_bytes} | {host:.1f} |", flush=True)
+            (few, _), (many, moved) = (measure(race, MODELS["small"][:count]) for count in (20, 2000))
+            print(f"| {race.name} | {few} | {many} | {moved:g} | {race.least_bytes} |", flush=True)
+    print("\n| Muon's TFLOP a step | `ns_gram=False` | default | `triton=True` |\n" + "|---" * 4 + "|")
+    for name in ("llama", "gpt2", "experts"):
+        work = (muons_work(MODELS[name], **options) for options in ({"ns_gram": False}, {}, {"triton": True}))
+        print(f"| {name} | {' | '.join(work)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 from contenders import MODELS, Maker, Race, Shapes, Step, ours, races
 from torch.profiler import ProfilerActivity, profile
 
-FLOOR_TARGET = 1.15
+FLOOR_TARGET = 1.05
 COLUMNS = ("step", "ms", "floor, ms", "fastest peer", "ms", "speed-up", "target", "syncs", "temporaries, MiB")
 
 
@@ -93,6 +93,8 @@ def row(race: Race, model: str, device: str, rounds: int) -> list[str]:
         versus = [best, f"{times[best]:.1f}", f"{times[best] / times['ours']:.2f}x"]
     if best and (least := race.targets.get(model)):
         verdicts.append(f"{least:g}x {'met' if times[best] / times['ours'] >= least else 'MISSED'}")
+    if "torch" in times and (least := race.over_torch.get(model)):
+        verdicts.append(f"{least:g}x torch's {'met' if times['torch'] / times['ours'] >= least else 'MISSED'}")
     if floor and model == "llama" and race.name != "adafactor":
         verdicts.append(f"{FLOOR_TARGET}x the floor {'met' if times['ours'] <= FLOOR_TARGET * floor else 'MISSED'}")
     syncs, temporaries = syncs_and_temporaries(race, shapes, device)
@@ -111,11 +113,12 @@ def main() -> None:
     on_gpu = arguments.device == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {hardware}, median of {arguments.rounds}")
-    for model in arguments.models or (("llama", "gpt2", "small") if on_gpu else ("gpt", "small")):
+    for model in arguments.models or (("llama", "gpt2", "experts", "small") if on_gpu else ("gpt", "small")):
         shapes = MODELS[model]
         print(f"\n{model}: {sum(map(math.prod, shapes)) / 1e6:.1f}M parameters in {len(shapes)} tensors\n")
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-        for race in (race for race in races(on_gpu, model) if arguments.only in race.name):
+        chosen = (race for race in races(on_gpu, model) if race.matrices_only or model != "experts")
+        for race in (race for race in chosen if arguments.only in race.name):
             # torch's Muon takes seconds a step on a CPU without bf16 units.
             rounds = min(3, arguments.rounds) if race.matrices_only and not on_gpu else arguments.rounds
             print(f"| {' | '.join(row(race, model, arguments.device, rounds))} |", flush=True)

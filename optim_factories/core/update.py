@@ -69,6 +69,8 @@ class MatrixPass:
     """A matrix that is known to hold several, such as Q, K and V, is transformed part by part."""
     row_state: Tensors = ()
     """The statistics of slots with `per_row`. `transform` gets each as (count, outputs, 1), to update in place."""
+    takes_views: bool = False
+    """If True, the stack that `transform` gets need not be contiguous, which saves a copy."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from optim_factories.core.declarations import Shape
@@ -51,14 +50,23 @@ class Layout:
         return (matrices.mT if self.transposed else matrices).reshape(-1, *shape).contiguous()
 
     def split(self, matrices: Tensor) -> list[Tensor]:
-        """Returns a stack for each of the parts."""
-        if not self.parts:
-            return [matrices]
-        return [part.flatten(1, 2) for part in matrices.unflatten(1, (-1, sum(self.parts))).split(self.parts, dim=2)]
+        """Returns a stack for each of the parts, or one for all if that needs no copy."""
+        if self._is_one_stack(matrices):
+            return [matrices.reshape(-1, self.parts[0], matrices.shape[2])] if self.parts else [matrices]
+        return [part.flatten(1, 2) for part in self._runs(matrices)]
 
-    def join(self, stacks: Sequence[Tensor]) -> Tensor:
-        """Undoes `split`."""
-        if not self.parts:
-            return stacks[0]
-        runs = [stack.unflatten(1, (-1, size)) for stack, size in zip(stacks, self.parts, strict=True)]
-        return torch.cat(runs, dim=2).flatten(1, 2)
+    def join(self, stacks: Sequence[Tensor], matrices: Tensor) -> Tensor:
+        """Undoes `split(matrices)`. If that takes a copy, it overwrites `matrices`."""
+        if self._is_one_stack(matrices):
+            return stacks[0].reshape(matrices.shape)
+        for runs, stack in zip(self._runs(matrices), stacks, strict=True):
+            overlaps = stack.untyped_storage().data_ptr() == runs.untyped_storage().data_ptr()
+            runs.copy_((stack.clone() if overlaps else stack).unflatten(1, runs.shape[1:3]))
+        return matrices
+
+    def _runs(self, matrices: Tensor) -> Sequence[Tensor]:
+        return matrices.unflatten(1, (-1, sum(self.parts))).split(self.parts, dim=2)
+
+    def _is_one_stack(self, matrices: Tensor) -> bool:
+        are_equal_blocks = len(set(self.parts)) == 1 and sum(self.parts) == matrices.shape[1]
+        return not self.parts or (are_equal_blocks and not self.transposed)

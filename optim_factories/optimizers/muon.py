@@ -46,6 +46,7 @@ class Muon(Update):
     split_fused: bool = added_option(True, positional=True)
     adamw_lr: Positive | None = added_option(None)
     ns_coefficients: NewtonSchulzCoefficients | None = added_option(None)
+    ns_gram: bool = added_option(True)
     layouts: Literal["known", "2d"] = added_option("known", in_groups=False)
 
     state = ("momentum_buffer",)
@@ -58,16 +59,17 @@ class Muon(Update):
     def matrix_pass(self, step: Step) -> MatrixPass:
         return MatrixPass(
             Pass(direction, momentum=self.momentum, nesterov=self.nesterov),
-            lambda matrices: torch.mul(
-                self.orthogonalized(matrices), self.size_for(matrices), out=torch.empty_like(matrices)
-            ),
+            lambda matrices: self.orthogonalized(matrices, self.size_for(matrices)),
             Pass(move, lr=self.lr, decay=self.weight_decay),
             dtype=torch.bfloat16 if has_fast_bf16(step.device) else torch.float32,
             split_fused=self.split_fused,
+            takes_views=True,
         )
 
-    def orthogonalized(self, matrices: Tensor) -> Tensor:
-        return orthogonalize(matrices, steps_of(self.ns_coefficients, self.ns_steps))
+    def orthogonalized(self, matrices: Tensor, size: float = 1.0) -> Tensor:
+        # The stability of the Gram form is known only for the coefficients that have a name.
+        on_gram = self.ns_gram and (self.ns_coefficients is None or isinstance(self.ns_coefficients, str))
+        return orthogonalize(matrices, steps_of(self.ns_coefficients, self.ns_steps), size, on_gram, bool(self.triton))
 
     def size_for(self, matrices: Tensor) -> float:
         """Returns the factor that suits an orthogonal update to the matrices' shape."""

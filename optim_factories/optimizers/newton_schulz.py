@@ -7,10 +7,15 @@ import torch
 from torch import Tensor
 
 from optim_factories.core.checks import choice, number, sequence
+from optim_factories.optimizers.symmetric import Product, product_for
 
 Step = tuple[float, ...]
 """The a, b and c of one step, which maps each singular value s to a*s + b*s^3 + c*s^5."""
 
+_WIDE = 1.5
+"""From this ratio of the sides on, the Gram form takes fewer operations."""
+_STEPS_PER_START = {torch.float16: 2, torch.float32: 3, torch.float64: 3}
+"""Rounding gives a Gram matrix negative eigenvalues, which each step magnifies. So it is made anew after so many."""
 _TORCHS = (3.4445, -4.7750, 2.0315)
 # Amsel et al. (2025), arXiv 2505.16932. Each step takes s / 1.05, so that rounding cannot push s out of its range.
 _POLAR_EXPRESS = [
@@ -43,20 +48,65 @@ def steps_of(coefficients: Sequence[float] | str | None, count: int) -> list[Ste
     return [known[min(index, len(known) - 1)] for index in range(count)]
 
 
-def orthogonalize(matrices: Tensor, steps: Sequence[Step]) -> Tensor:
-    """Maps a (count, rows, columns) stack to its nearly orthogonal factors, whatever its scale."""
-    is_tall = matrices.shape[-2] > matrices.shape[-1]
-    x = normalized(matrices.mT if is_tall else matrices)
-    for a, b, c in steps:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if is_tall else x
+def orthogonalize(
+    matrices: Tensor, steps: Sequence[Step], size: float = 1.0, on_gram: bool = False, triangles: bool = False
+) -> Tensor:
+    """Maps a (count, rows, columns) stack to `size` times its nearly orthogonal factors, whatever its scale.
+
+    With `on_gram`, wide or tall matrices iterate on their Gram matrix, and a CPU leaves out a quarter of each large
+    symmetric product. With `triangles`, Triton leaves out half. The result lies in memory as the matrices do.
+    """
+    short, long = sorted(matrices.shape[-2:])
+    dtype = gram_dtype(matrices) if on_gram and long > _WIDE * short and len(steps) > 1 else None
+    product = product_for(matrices, dtype or matrices.dtype, triangles, blocks=on_gram)
+    x = normalized(matrices, dtype or matrices.dtype)
+    x = x.mT if matrices.shape[-2] > matrices.shape[-1] else x
+    length = _STEPS_PER_START[dtype] if dtype else 1
+    for start in range(0, len(steps), length):
+        is_last = start + length >= len(steps)
+        x = _steps_from(x, steps[start : start + length], size if is_last else 1.0, product)
+    return x.mT if matrices.shape[-2] > matrices.shape[-1] else x
 
 
-def normalized(matrices: Tensor) -> Tensor:
+def gram_dtype(matrices: Tensor) -> torch.dtype | None:
+    """Returns the dtype for the Gram form, which bf16 is too coarse for. None on a CPU, where fp16 is not fast."""
+    if matrices.dtype != torch.bfloat16:
+        return matrices.dtype
+    return None if matrices.is_cpu else torch.float16
+
+
+def _steps_from(x: Tensor, steps: Sequence[Step], size: float, product: Product) -> Tensor:
+    """Takes these steps with one product of the wide matrices at each end. All between are of their Gram matrices.
+
+    A step multiplies x by a polynomial of its Gram matrix. These all commute, so each product of two is symmetric.
+    """
+    gram, (a, b, c) = product(x, x), steps[0]
+    polynomial = product(gram, gram, gram, c, b)  # without its constant term, a
+    if len(steps) == 1:
+        return _times(polynomial, x, size, a * size)
+    total = polynomial.clone()
+    total.diagonal(dim1=-2, dim2=-1).add_(a)
+    for following in steps[1:]:
+        once = product(gram, polynomial, gram, 1, a)
+        gram = product(polynomial, once, once, 1, a)
+        a, b, c = following
+        polynomial = product(gram, gram, gram, c, b)
+        total = product(total, polynomial, total, 1, a)
+    return _times(total, x, size, 0)
+
+
+def _times(symmetric: Tensor, x: Tensor, alpha: float, beta: float) -> Tensor:
+    """Returns alpha * symmetric @ x + beta * x, lying as x does, so that tall matrices need no transposed copy."""
+    if x.is_contiguous():
+        return torch.baddbmm(x, symmetric, x, alpha=alpha, beta=beta)
+    return torch.baddbmm(x.mT, x.mT, symmetric.mT, alpha=alpha, beta=beta).mT
+
+
+def normalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns each matrix over its norm. A matrix of zeros stays one."""
     # A power of two goes first. It rounds nothing, and keeps the squares from vanishing or overflowing.
     largest = torch.maximum(matrices.amax((-2, -1), keepdim=True), -matrices.amin((-2, -1), keepdim=True))
     largest = largest.clamp(min=torch.finfo(matrices.dtype).tiny)
-    x = matrices / (largest / (2 * torch.frexp(largest).mantissa))
+    x = torch.empty_like(matrices, dtype=dtype)
+    torch.div(matrices, largest / (2 * torch.frexp(largest).mantissa), out=x)
     return x.div_(torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=1))

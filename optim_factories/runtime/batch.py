@@ -12,6 +12,7 @@ from torch import Tensor
 from optim_factories.core.declarations import MASTER, Slot
 from optim_factories.core.modifier import Modifier, modifiers_of
 from optim_factories.core.update import Update
+from optim_factories.runtime.addresses import are_plain
 from optim_factories.runtime.sharding import Placement, Sharding
 from optim_factories.runtime.slots import LOW_PRECISION, STEP, working_device
 
@@ -46,6 +47,8 @@ class Batch:
     """The number of this update, from 1."""
     memo: dict[str, Any] = field(default_factory=dict, init=False)
     """What a runner has worked out for these very lists. It lasts for one step."""
+    lasting: dict[str, Any] = field(default_factory=dict, init=False)
+    """The same, for what follows from the tensors' shapes, strides and dtypes alone. It lasts as long as the plan."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,19 +80,38 @@ class Batch:
     def modifiers(self) -> tuple[Modifier, ...]:
         return modifiers_of(self.update)
 
+    @property
+    def tensor_columns(self) -> list[list[Tensor]]:
+        """The weights, the gradients, the buffers and the masters, which may be empty."""
+        return [self.weights, self.grads, *self.buffers.values(), self.masters]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all those tensors can be reached by their addresses."""
+        if "is_plain" not in self.lasting:
+            self.lasting["is_plain"] = all(map(are_plain, self.tensor_columns))
+        return self.lasting["is_plain"]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        if "sizes" not in self.lasting:
+            self.lasting["sizes"] = tuple(map(Tensor.numel, self.weights))
+        return self.lasting["sizes"]
+
     def placement(self, index: int = 0) -> Placement:
         return self.sharding.placement(self.params[index])
 
-    def pick(self, indices: Sequence[int]) -> "Batch":
-        """Returns the batch of these tensors alone."""
-        if len(indices) == len(self.params):
+    def pick(self, indices: Sequence[int], anew: bool = False) -> "Batch":
+        """Returns the batch of these tensors alone. With `anew` its lists are its own, and an index may repeat."""
+        if len(indices) == len(self.params) and not anew:
             return self
-        lists: dict[str, Any] = {name: pick(getattr(self, name), indices) for name in _LISTS}
-        return replace(self, columns={name: pick(column, indices) for name, column in self.columns.items()}, **lists)
+        lists: dict[str, Any] = {name: [*map(getattr(self, name).__getitem__, indices)] for name in _LISTS}
+        columns = {name: [*map(column.__getitem__, indices)] for name, column in self.columns.items()}
+        return replace(self, columns=columns, **lists)
 
     def buckets(self, bounded: bool = True) -> Iterator[Sequence[int]]:
         """Yields runs of tensors that are not empty. To bound temporaries, no run outweighs the largest tensor."""
-        sizes = list(map(Tensor.numel, self.weights))
+        sizes = self.sizes
         if not bounded and all(sizes):
             yield range(len(sizes))
             return

@@ -1,10 +1,15 @@
 """Keeps a weight and its master in agreement when someone writes to either. The latest write wins."""
 
+import operator
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from optim_factories.core.declarations import MASTER
 from optim_factories.runtime.batch import Batch
+
+_VERSION = operator.attrgetter("_version")
 
 
 def current_weights(weight: Tensor, master: Tensor | None) -> Tensor:
@@ -32,29 +37,54 @@ def follow_writes(weights: list[Tensor], masters: list[Tensor]) -> None:
             master.copy_(current_weights(weight, master))
 
 
+class _Marks(NamedTuple):
+    """What shows a write, with an item for each of a batch's parameters."""
+
+    params: list[int]
+    masters: list[int]
+    master_versions: list[int]
+    weight_versions: list[int]
+
+
 class MasterEdits:
     """Notices a write to a master weight, which then wins over the weight unless that was written too."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[int, int, int]] = {}
-
-    @staticmethod
-    def _marks(batch: Batch) -> list[tuple[int, int, int]]:
-        def versions(tensors: list[Tensor], parts: list[Tensor]) -> list[int]:
-            if parts[0] is tensors[0]:
-                return [tensor._version for tensor in tensors]
-            return [tensor._version + part._version for tensor, part in zip(tensors, parts, strict=True)]
-
-        masters = [state[MASTER] for state in batch.states]
-        columns = map(id, masters), versions(masters, batch.masters), versions(batch.params, batch.weights)
-        return list(zip(*columns, strict=True))
+        self._by_batch: dict[int, _Marks] = {}
+        """By the id of each batch's first parameter. While the batches stay the same, only lists are compared."""
+        self._by_param: dict[int, tuple[int, int, int]] = {}
 
     def note(self, batch: Batch) -> None:
         if batch.masters:
-            self._seen.update(zip(map(id, batch.params), self._marks(batch), strict=True))
+            marks = _Marks(*_masters_marks(batch), _versions(batch.params, batch.weights))
+            self._by_batch[marks.params[0]] = marks
 
     def apply(self, batch: Batch) -> None:
-        if batch.masters and (seen := list(map(self._seen.get, map(id, batch.params)))) != (now := self._marks(batch)):
-            for before, mark, weight, master in zip(seen, now, batch.weights, batch.masters, strict=True):
-                if before is not None and before != mark and before[2] == mark[2]:
-                    weight.copy_(master)
+        if not batch.masters:
+            return
+        now = _masters_marks(batch)
+        if self._by_batch.get(now[0][0], ())[:3] == now:
+            return
+        for params, *marks in self._by_batch.values():
+            self._by_param.update(zip(params, zip(*marks, strict=True), strict=True))
+        self._by_batch.clear()
+        rows = zip(*now, _versions(batch.params, batch.weights), batch.weights, batch.masters, strict=True)
+        for param, master_id, master_version, weight_version, weight, master in rows:
+            before = self._by_param.get(param)
+            if before and before[:2] != (master_id, master_version) and before[2] == weight_version:
+                weight.copy_(master)
+
+
+def _masters_marks(batch: Batch) -> tuple[list[int], list[int], list[int]]:
+    if "ids" not in batch.lasting:
+        batch.lasting["ids"] = list(map(id, batch.params))
+    is_sharded = batch.weights[0] is not batch.params[0]
+    masters = [state[MASTER] for state in batch.states] if is_sharded else batch.masters
+    return batch.lasting["ids"], list(map(id, masters)), _versions(masters, batch.masters)
+
+
+def _versions(tensors: list[Tensor], parts: list[Tensor]) -> list[int]:
+    """Counts the writes to each tensor, and to its local part if it is a DTensor."""
+    if parts[0] is tensors[0]:
+        return list(map(_VERSION, tensors))
+    return list(map(operator.add, map(_VERSION, tensors), map(_VERSION, parts)))

@@ -1,89 +1,172 @@
-"""Runs a MatrixPass: each matrix is transformed once, on one rank, and small ones of one shape in one call."""
+"""Runs the MatrixPasses of a step together. Each matrix is transformed once, on one rank, with others of its shape."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from optim_factories.core.declarations import Slot
+from optim_factories.core.declarations import MASTER, Shape, Slot
 from optim_factories.core.update import MatrixPass
+from optim_factories.groups.layouts import Layout
+from optim_factories.runtime import shares
 from optim_factories.runtime.batch import Batch, indices_by
 from optim_factories.runtime.program import Bound
-from optim_factories.runtime.sharding import Placement, transform_whole
+from optim_factories.runtime.sharding import end_to_end, transform_whole
+from optim_factories.runtime.shares import Piece
 
-Run = Callable[[Batch, Bound, Tensor | None], list[Tensor]]
 _DIRECTION = Slot("the direction")
-# Elements that a rank transforms at once. A matrix of a quarter of that or more fills the device alone.
-_AT_ONCE_CPU = 1 << 19
-_AT_ONCE_DEVICE = 1 << 24
 
 
-def run_matrix_pass(
-    batch: Batch, request: MatrixPass, direction: Bound, then: Bound, scale: Tensor | None, run: Run
-) -> list[Tensor]:
-    """Runs `direction`, the transform and `then`, chunk by chunk. Returns the sums of `then` over this rank's parts."""
-    sums: list[Tensor] = []
-    # Only the rank that transforms a matrix fills in its rows' state. A sum over the ranks then spreads it.
-    row_state = [(kept.clone(), kept.zero_()) for kept in request.row_state]
-    for indices in _chunks(batch):
-        chunk = batch.pick(indices)
-        directions = [torch.empty_like(weight, dtype=request.dtype) for weight in chunk.weights]
-        columns = chunk.columns | {_DIRECTION.name: directions}
-        run(replace(chunk, slots=(*chunk.slots, _DIRECTION), columns=columns), _pick(direction, indices), scale)
-        placements = [chunk.placement(index).own_matrices() for index in range(len(indices))]
-        if math.prod(placements[0].shape):  # a rank may have none of a stack's matrices
-            transform = functools.partial(_transform_alike, request, chunk.placement(), row_state, indices)
-            directions = transform_whole(directions, placements, transform)
-        found = run(replace(chunk, grads=directions), _pick(then, indices), None)
-        sums = sums or [each.new_zeros(len(batch.params), *each.shape[1:]) for each in found]
-        for total, each in zip(sums, found, strict=True):
-            total[indices] = each
-    return sums or [torch.zeros(len(batch.params), dtype=batch.dtype, device=batch.device) for _ in then.axes]
+@dataclass
+class MatrixJob:
+    """One batch's MatrixPass."""
+
+    batch: Batch
+    request: MatrixPass
+    direction: Bound
+    then: Bound
+    scale: Tensor | None
+    run: Callable[[Batch, Bound, Tensor | None], list[Tensor]]
+    sums: list[Tensor] = field(default_factory=list)
+    """Those of `then` over this rank's parts, once it has run."""
+
+    def __post_init__(self) -> None:
+        # Only the rank that transforms a matrix fills in its rows' state. A sum over the ranks then spreads it.
+        self.row_state = [(kept.clone(), kept.zero_()) for kept in self.request.row_state]
+
+    def part(self, indices: list[int], pieces: list[Piece]) -> Batch:
+        """Returns the batch of these pieces of these tensors."""
+        part = self.batch.pick(indices, anew=True)
+        if any(piece.local for piece in pieces):
+            lists = [part.weights, part.grads, *part.buffers.values(), part.columns.get(MASTER, [])]
+            for tensors in filter(None, lists):
+                tensors[:] = (
+                    t if piece.local is None else t[piece.local] for t, piece in zip(tensors, pieces, strict=True)
+                )
+        return part
+
+
+class _Alike(NamedTuple):
+    """Pieces of one job that share a shape and a layout, in one round."""
+
+    job: int
+    indices: list[int]
+    """Of their tensors in the job's batch."""
+    pieces: list[Piece]
+    owners: list[int]
+
+
+class MatrixRounds:
+    """Plans the rounds once for a step's jobs, and again when one of their batches has been planned again."""
+
+    def __init__(self) -> None:
+        self._planned_for: list[object] = []
+        self._rounds: list[list[_Alike]] = []
+
+    def run(self, jobs: Sequence[MatrixJob]) -> None:
+        plans: list[object] = [each for job in jobs for each in (job.batch.lasting, job.request.dtype)]
+        if list(map(id, plans)) != list(map(id, self._planned_for)):
+            self._planned_for, self._rounds = plans, _plan(jobs)
+        for alikes in self._rounds:
+            _run_round(jobs, alikes)
+        for job in (job for job in jobs if not job.sums):
+            job.sums = [
+                torch.zeros(len(job.batch.params), dtype=job.batch.dtype, device=job.batch.device)
+                for _ in job.then.axes
+            ]
+
+
+def _plan(jobs: Sequence[MatrixJob]) -> list[list[_Alike]]:
+    tensors = [(number, index) for number, job in enumerate(jobs) for index in range(len(job.batch.params))]
+    placements = [jobs[number].batch.placement(index) for number, index in tensors]
+    # Tensors that are cut over the same groups share their collectives, whichever batches they are in.
+    keys = (
+        (
+            tuple((cut.group, cut.device) for cut in each.cuts_within_matrices),
+            jobs[number].batch.device,
+            jobs[number].request.dtype,
+        )
+        for (number, _), each in zip(tensors, placements, strict=True)
+    )
+    rounds = []
+    for (groups, device, _), members in indices_by(keys).items():
+        at_once = shares.AT_ONCE_CPU if (groups[0][1] if groups else device).type == "cpu" else shares.AT_ONCE_DEVICE
+        found = [
+            (*tensors[member], piece)
+            for member in members
+            for piece in shares.pieces_of(placements[member], at_once, jobs[tensors[member][0]].batch.update.by_shape)
+            if piece.size
+        ]
+        ranks = math.prod(group.size() for group, _ in groups)
+        for owners in shares.rounds_of([piece for _, _, piece in found], ranks, at_once):
+            chosen = [(*found[index], owner) for index, owner in sorted(owners.items())]
+            alike = indices_by((job, piece.placement.shape, piece.placement.layout) for job, _, piece, _ in chosen)
+            columns = [list(zip(*(chosen[index] for index in each), strict=True)) for each in alike.values()]
+            rounds.append([_Alike(job[0], *map(list, others)) for job, *others in columns])
+    return rounds
+
+
+def _run_round(jobs: Sequence[MatrixJob], alikes: list[_Alike]) -> None:
+    """Runs `direction`, the transform and `then`. The directions lie end to end, so that they stack without a copy."""
+    parts, directions = [jobs[each.job].part(each.indices, each.pieces) for each in alikes], []
+    for alike, part in zip(alikes, parts, strict=True):
+        job = jobs[alike.job]
+        own = end_to_end([weight.shape for weight in part.weights], job.request.dtype, part.weights[0].device)
+        with_direction = replace(part, slots=(*part.slots, _DIRECTION), columns=part.columns | {_DIRECTION.name: own})
+        job.run(with_direction, _pick(job.direction, alike.indices), job.scale)
+        directions += own
+    members = [(alike, index) for alike in alikes for index in range(len(alike.pieces))]
+    placements, owners = zip(*((alike.pieces[i].placement, alike.owners[i]) for alike, i in members), strict=True)
+    results = iter(transform_whole(directions, placements, owners, functools.partial(_transform_held, jobs, members)))
+    for alike, part in zip(alikes, parts, strict=True):
+        job, grads = jobs[alike.job], list(itertools.islice(results, len(alike.indices)))
+        found = job.run(replace(part, grads=grads), _pick(job.then, alike.indices), None)
+        job.sums = job.sums or [each.new_zeros(len(job.batch.params), *each.shape[1:]) for each in found]
+        for total, each in zip(job.sums, found, strict=True):
+            for index, row in zip(alike.indices, each, strict=True):  # in a fixed order, as a tensor may have several
+                total[index] += row
 
 
 def _pick(bound: Bound, indices: list[int]) -> Bound:
     return bound._replace(factors=[factor[indices] for factor in bound.factors])
 
 
-def _chunks(batch: Batch) -> Iterator[list[int]]:
-    """Splits the batch into chunks that give every rank the same number of matrices. All ranks form the same ones."""
-    cuts = batch.placement().cuts
-    device = cuts[0].device if cuts else batch.device
-    at_once = _AT_ONCE_CPU if device.type == "cpu" else _AT_ONCE_DEVICE
-    placements = map(batch.placement, range(len(batch.params)))
-    for (shape, _), alike in indices_by((each.shape, each.layout) for each in placements).items():
-        if size := math.prod(shape):
-            ranks = math.prod(cut.group.size() for cut in batch.placement(alike[0]).own_matrices().cuts)
-            count = ranks * (at_once // size if size < at_once // 4 else 1)
-            yield from (alike[start : start + count] for start in range(0, len(alike), count))
-
-
-def _transform_alike(
-    request: MatrixPass,
-    placement: Placement,
-    row_state: list[tuple[Tensor, Tensor]],
-    in_batch: list[int],
-    held: list[int],
-    tensors: list[Tensor],
+def _transform_held(
+    jobs: Sequence[MatrixJob], members: list[tuple[_Alike, int]], held: list[int], tensors: list[Tensor]
 ) -> list[Tensor]:
-    """Transforms each matrix of tensors that share a shape and a layout, and writes their rows' new state."""
-    layout, shape = placement.known_layout, tuple(tensors[0].shape)
-    if not (request.split_fused or layout.by_rule):
+    results: list[Tensor] = []
+    for _, run in itertools.groupby(zip(held, tensors, strict=True), lambda pair: id(members[pair[0]][0])):
+        numbers, own = zip(*run, strict=True)
+        alike = members[numbers[0]][0]
+        places = [(alike.indices[members[each][1]], alike.pieces[members[each][1]]) for each in numbers]
+        results += _transform_alike(jobs[alike.job], places, own)
+    return results
+
+
+def _transform_alike(job: MatrixJob, places: list[tuple[int, Piece]], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Transforms each matrix of tensors that lie end to end, and writes their rows' new state."""
+    layout, shape = places[0][1].placement.known_layout, tuple(tensors[0].shape)
+    if not (job.request.split_fused or layout.by_rule):
         layout = replace(layout, parts=())
-    stack = layout.matrices(torch.stack(tensors) if len(tensors) > 1 else tensors[0], shape)
-    stack_shape = (-1, *placement.shape[: layout.stack_axes], stack.shape[1] * layout.packed)
-    own: Any = (
-        [in_batch[index] for index in held],
-        *(slice(r.start, r.stop) for r in placement.own_stack()),
-    )
-    rows = [old.view(stack_shape)[own].reshape(len(stack), -1, 1).to(stack.device) for old, _ in row_state]
-    parts_of_rows = [[part.clone() for part in layout.split(each)] for each in rows]
-    done = [request.transform(*each) for each in zip(layout.split(stack), *parts_of_rows, strict=True)]
-    for (_, new), parts in zip(row_state, parts_of_rows, strict=True):
-        target = new.view(stack_shape)
-        target[own] = layout.join(parts).view(target[own].shape).to(new.device)
-    return list(layout.stored(layout.join(done), shape))
+    stack = layout.matrices(tensors[0].as_strided((len(tensors) * math.prod(shape),), (1,)), shape)
+    rows = [(index, _rows_of(piece, layout, shape)) for index, piece in places] if job.row_state else []
+    states = [torch.cat([old[at] for at in rows]).view(len(stack), -1, 1).to(stack.device) for old, _ in job.row_state]
+    parts_of_states = [layout.split(each) for each in states]
+    stacks = layout.split(stack) if job.request.takes_views else map(Tensor.contiguous, layout.split(stack))
+    done = [job.request.transform(*each) for each in zip(stacks, *parts_of_states, strict=True)]
+    for (_, new), parts, state in zip(job.row_state, parts_of_states, states, strict=True):
+        for at, values in zip(rows, layout.join(parts, state).reshape(len(rows), -1), strict=True):
+            new[at] = values
+    return layout.stored(layout.join(done, stack), shape).unbind()
+
+
+def _rows_of(piece: Piece, layout: Layout, shape: Shape) -> slice:
+    """Returns where a piece's rows are among those of its whole tensor."""
+    count, outputs, _ = layout.sizes(shape)
+    start = piece.first * count * outputs // shape[0] if layout.stack_axes else 0
+    return slice(start, start + count * outputs)

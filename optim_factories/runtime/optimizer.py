@@ -17,6 +17,7 @@ from optim_factories.runtime import checkpoint
 from optim_factories.runtime.batch import Group, State, indices_by, pick
 from optim_factories.runtime.group_settings import ConfiguredOptimizer, as_list
 from optim_factories.runtime.masters import MasterEdits
+from optim_factories.runtime.matrices import MatrixJob, MatrixRounds
 from optim_factories.runtime.norms import clipping_factor, global_norm
 from optim_factories.runtime.plan import Planner, Work
 from optim_factories.runtime.released_runs import ReleasedRun, log_routes_on_resume
@@ -47,7 +48,7 @@ class ManagedOptimizer(ConfiguredOptimizer):
 
     def _start(self, sharding: Sharding | None = None) -> None:
         self.sharding, self._master_edits = sharding or Sharding(), MasterEdits()
-        self._runners = Runners(self._count_parameters)
+        self._runners, self._matrix_rounds = Runners(self._count_parameters), MatrixRounds()
         self._planner = Planner(self.update_in, self.sharding, self._runners)
 
     def __reduce_ex__(self, protocol: object) -> tuple:
@@ -139,7 +140,7 @@ class ManagedOptimizer(ConfiguredOptimizer):
             for _, batch in work:
                 self._master_edits.apply(batch)
                 count_step(batch)
-            _run_together(work, scales)
+            _run_together(work, scales, self._matrix_rounds)
             for _, batch in work:
                 self._master_edits.note(batch)
         return loss
@@ -255,15 +256,17 @@ class ManagedOptimizer(ConfiguredOptimizer):
             post_hook(self)
 
 
-def _run_together(work: Work, scales: list[Tensor | None]) -> None:
-    """Advances all batches to their next sums, so that one collective serves them all."""
+def _run_together(work: Work, scales: list[Tensor | None], matrix_rounds: MatrixRounds) -> None:
+    """Advances all batches to their next sums or matrices, so that they share collectives and the ranks' time."""
     running = [
         (runner.step(batch, None if scale is None else scale.to(batch.device)), batch.placement().cuts)
         for (runner, batch), scale in zip(work, scales, strict=True)
     ]
     while running:
-        waiting = [(steps, cuts, sums) for steps, cuts in running if (sums := next(steps, None)) is not None]
-        sum_over_ranks([(partial, cuts) for _, cuts, sums in waiting for partial in sums])
+        waiting = [(steps, cuts, task) for steps, cuts in running if (task := next(steps, None)) is not None]
+        sum_over_ranks([(partial, cuts) for _, cuts, task in waiting if isinstance(task, list) for partial in task])
+        if jobs := [task for _, _, task in waiting if isinstance(task, MatrixJob)]:
+            matrix_rounds.run(jobs)
         running = [(steps, cuts) for steps, cuts, _ in waiting]
 
 

@@ -36,15 +36,20 @@ class _Planned:
     columns: tuple[str, ...]
     number: int
     fits: Callable[..., bool]
+    is_sharded: bool
+    lasting: dict[str, Any]
 
     def batch_from(self, everything: Batch, routes: Sequence[Route]) -> Batch | None:
         """Returns the batch with today's tensors and options, or None if they are not as planned."""
         update = routes[self.route].update
         batch = replace(everything.pick(self.indices), update=update, slots=self.slots, number=self.number)
         try:
-            batch.columns = {name: locals_of(list(map(itemgetter(name), batch.states))) for name in self.columns}
+            batch.columns = {name: list(map(itemgetter(name), batch.states)) for name in self.columns}
         except KeyError:
             return None
+        if self.is_sharded:
+            batch.columns = {name: locals_of(column) for name, column in batch.columns.items()}
+        batch.lasting = self.lasting
         return batch if self.fits(*_tensors_of(batch)) else None
 
 
@@ -105,14 +110,15 @@ class Planner:
         return options, marks, list(map(id, params)), is_sharded and self._sharding.kinds(params)
 
     def _plan(self, group: Group, everything: Batch, routes: Sequence[Route]) -> Iterator[tuple[_Planned, Batch]]:
-        grads = everything.grads
+        grads, is_sharded = everything.grads, everything.weights is not everything.params
         for route, indices in self.alike(group, everything.params, map(_DTYPE, grads), map(_IS_SPARSE, grads)):
             alike = replace(everything.pick(indices), update=routes[route].update)
             runner = self._runners.choose(alike.update, alike.params[0], alike.grads[0].is_sparse)
             for part in split_by(len(indices), *self._forms(alike, runner)):
                 for batch in runner.prepare(alike.pick(part)):
                     columns, fits = tuple(batch.columns), guard_of(_tensors_of(batch))
-                    yield _Planned(runner, route, batch.positions, batch.slots, columns, batch.number, fits), batch
+                    known = (batch.positions, batch.slots, columns, batch.number, fits, is_sharded, batch.lasting)
+                    yield _Planned(runner, route, *known), batch
 
     def _forms(self, batch: Batch, runner: Runner) -> Iterator[Iterable]:
         """Yields what else the tensors of one batch have to share."""
@@ -123,4 +129,7 @@ class Planner:
 
 
 def _tensors_of(batch: Batch) -> list[Tensor]:
-    return sum(batch.columns.values(), batch.weights + batch.grads)
+    tensors = batch.weights + batch.grads
+    for column in batch.columns.values():
+        tensors += column
+    return tensors

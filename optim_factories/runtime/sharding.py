@@ -47,11 +47,11 @@ class Cut:
         parts = runs.split([size // self.stripes for size in self.sizes], self.dim + 1)
         return [part.flatten(self.dim, self.dim + 1) for part in parts]
 
-    def join(self, parts: Sequence[Tensor], shape: Shape) -> Tensor:
-        """Undoes `split`."""
-        dim = self.dim or 0
-        runs = [part.unflatten(dim, (self.stripes, part.shape[dim] // self.stripes)) for part in parts]
-        return torch.cat(runs, dim + 1).view(shape)
+    def join(self, parts: Sequence[Tensor], whole: Tensor) -> None:
+        """Undoes `split`, into `whole`."""
+        dim, whole = self.dim or 0, whole.view(-1) if self.dim is None else whole
+        runs = [each.unflatten(dim, (self.stripes, each.shape[dim] // self.stripes)) for each in (*parts, whole)]
+        torch.cat(runs[:-1], dim + 1, out=runs[-1])
 
 
 @dataclass(frozen=True)
@@ -74,17 +74,10 @@ class Placement:
     def known_layout(self) -> Layout:
         return self.layout or Layout.plain(len(self.shape))
 
-    def own_stack(self) -> list[range]:
-        """Returns the matrices that this rank has a part of, along each of the stack's axes."""
-        axes = self.known_layout.stack_axes
-        along_stack = tuple(cut for cut in self.cuts if cut.dim is not None and cut.dim < axes)
-        return replace(self, cuts=along_stack).window()[0][:axes]
-
-    def own_matrices(self) -> "Placement":
-        """Returns the placement of those matrices alone. A cut along a stack divides none of them."""
-        stack = self.own_stack()
-        cuts = tuple(cut for cut in self.cuts if cut.dim is None or cut.dim >= len(stack))
-        return replace(self, shape=(*map(len, stack), *self.shape[len(stack) :]), cuts=cuts)
+    @property
+    def cuts_within_matrices(self) -> tuple[Cut, ...]:
+        """All but those along a stack, which divide no matrix."""
+        return tuple(cut for cut in self.cuts if cut.dim != 0 or not self.known_layout.stack_axes)
 
     def part_of(self, whole: Tensor) -> Tensor:
         for cut in self.cuts:
@@ -195,32 +188,49 @@ def sum_over_ranks(partial_sums: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> No
             partial.copy_(total.view(partial.shape))
 
 
-def transform_whole(
-    parts: list[Tensor], placements: list[Placement], transform: Callable[[list[int], list[Tensor]], list[Tensor]]
-) -> list[Tensor]:
-    """Sends each tensor whole to one rank, transforms it there, and returns this rank's parts of the results.
+def end_to_end(shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Returns empty tensors that follow each other in memory."""
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return list(torch.empty(len(shapes), *shapes[0], dtype=dtype, device=device).unbind())
+    sizes = list(map(math.prod, shapes))
+    return list(map(Tensor.view, torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes), shapes))
 
-    The tensors are cut over the same groups. `transform` gets those that this rank holds whole, and their indices.
+
+def transform_whole(
+    parts: list[Tensor],
+    placements: Sequence[Placement],
+    owners: Sequence[int],
+    transform: Callable[[list[int], list[Tensor]], list[Tensor]],
+) -> list[Tensor]:
+    """Sends each tensor whole to its owner, transforms it there, and returns this rank's parts of the results.
+
+    The tensors are cut over the same groups, and an owner is a number among all their ranks. `transform` gets the
+    indices of those that this rank owns, and the tensors, end to end.
     """
 
-    def at_level(level: int, indices: list[int], held: list[Tensor]) -> list[Tensor]:
+    def at_level(level: int, indices: list[int], held: list[Tensor], ranks_after: int) -> list[Tensor]:
         if level < 0 or not indices:
             return transform(indices, held) if indices else []
         cuts = {index: placements[index].cuts[level] for index in indices}
-        shapes = {index: _shape_before(placements[index], level) for index in indices}
-        first = cuts[indices[0]]
-        rank, ranks = first.group.rank(), range(first.group.size())
-        mine = indices[rank :: len(ranks)]
-        sent = [held[owner :: len(ranks)] for owner in ranks]
+        first, dtype = cuts[indices[0]], held[0].dtype
+        ranks = range(first.group.size())
+        peers = [owners[index] // ranks_after % len(ranks) for index in indices]
+        mine = [index for index, peer in zip(indices, peers, strict=True) if peer == first.group.rank()]
+        shapes = {index: _shape_before(placements[index], level) for index in mine}
+        sent = [[part for part, owner in zip(held, peers, strict=True) if owner == peer] for peer in ranks]
         expected = [[cuts[index].shape_of(shapes[index], peer) for index in mine] for peer in ranks]
-        pieces = zip(*exchange(sent, expected, first, held[0].dtype), strict=True)
-        joined = [cuts[i].join(each, shapes[i]) for i, each in zip(mine, pieces, strict=True)]
-        done = [cuts[i].split(result) for i, result in zip(mine, at_level(level - 1, mine, joined), strict=True)]
+        joined = end_to_end(list(shapes.values()), dtype, first.device)
+        for index, whole, *pieces in zip(mine, joined, *exchange(sent, expected, first, dtype), strict=True):
+            cuts[index].join(pieces, whole)
+        results = at_level(level - 1, mine, joined, ranks_after * len(ranks))
+        done = [cuts[index].split(result) for index, result in zip(mine, results, strict=True)]
         back = [[each[peer] for each in done] for peer in ranks]
-        returned = exchange(back, [[tuple(part.shape) for part in each] for each in sent], first, held[0].dtype)
-        return [returned[position % len(ranks)][position // len(ranks)] for position in range(len(indices))]
+        returned = list(
+            map(iter, exchange(back, [[tuple(part.shape) for part in each] for each in sent], first, dtype))
+        )
+        return [next(returned[peer]) for peer in peers]
 
-    results = at_level(len(placements[0].cuts) - 1, list(range(len(parts))), parts)
+    results = at_level(len(placements[0].cuts) - 1, list(range(len(parts))), parts, 1)
     return [result.to(part.device) for result, part in zip(results, parts, strict=True)]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from optim_factories.core.declarations import MASTER, Slot
 from optim_factories.core.errors import refusal
+from optim_factories.runtime.addresses import HostRows
 from optim_factories.runtime.batch import Batch, split_by
 from optim_factories.runtime.sharding import local
 from optim_factories.runtime.slots import STEP, working_dtype
@@ -52,18 +53,24 @@ def fit_steps(batch: Batch, device: torch.device) -> list[Tensor]:
     """Returns the counts of steps, as tensors on this device."""
     for state in batch.states:
         count = state.get(STEP, 0)
-        if type(count) is not Tensor or (count.dtype, count.device) != (torch.float32, device):
+        if type(count) is not Tensor or (count.dtype, count.device, count.ndim) != (torch.float32, device, 0):
             state[STEP] = new_step(count, device)
     return [state[STEP] for state in batch.states]
 
 
 def by_step_number(batch: Batch) -> list[Batch]:
     """Reads the counts, and splits the batch into parts that each have one `number`."""
-    done, parts = torch.stack(batch.steps).tolist(), []
+    done, parts = _host_counts(batch).read().flatten().tolist(), []
     for indices in split_by(len(done), done):
         parts.append(batch.pick(indices))
         parts[-1].number = int(done[indices[0]]) + 1
     return parts
+
+
+def _host_counts(batch: Batch) -> HostRows:
+    if "counts" not in batch.memo:
+        batch.memo["counts"] = HostRows(batch.steps)
+    return batch.memo["counts"]
 
 
 def new_step(count: float | Tensor, device: torch.device | str = "cpu") -> Tensor:
@@ -72,7 +79,7 @@ def new_step(count: float | Tensor, device: torch.device | str = "cpu") -> Tenso
 
 def count_step(batch: Batch) -> None:
     if batch.steps and batch.steps[0].is_cpu:
-        # With a number, the CPU path would wrap it in a new tensor for each count.
-        torch._foreach_add_(batch.steps, new_step(1), alpha=1.0)
+        counts = _host_counts(batch)
+        counts.write(counts.read() + 1)
     elif batch.steps:
         torch._foreach_add_(batch.steps, 1)

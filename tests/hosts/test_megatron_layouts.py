@@ -53,7 +53,8 @@ needs_packed_experts = pytest.mark.skipif(not hasattr(experts, "GroupedMLP"), re
 @needs_packed_experts
 @pytest.mark.parametrize("factory", [of.muon, of.normuon])
 @pytest.mark.parametrize("layout", [{"ranks": 2}, {"ranks": 2, "expert": 2}, EXPERT_TENSOR], ids=str)
-def test_packed_experts(factory, layout, tmp_path):
+def test_packed_experts(factory, layout, tmp_path, monkeypatch):
+    monkeypatch.setattr("optim_factories.runtime.shares.AT_ONCE_CPU", 800)  # so that each weight goes in pieces
     config, tensor_ranks = factory(**OPTIONS), 2 if layout is EXPERT_TENSOR else 1
     runs = fit(config, 4, save=tmp_path, save_at=2, **PACKED | layout)
     # Each rank views its memory as (experts, inputs, outputs), with its own share of the gate and of the projection.

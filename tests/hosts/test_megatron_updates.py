@@ -147,9 +147,7 @@ def without_sums():
 
 
 def without_gathering():
-    matrices.transform_whole = lambda parts, _, transform: [
-        transform([0], [part])[0] if part.ndim == 2 else part for part in parts
-    ]
+    matrices.transform_whole = lambda parts, *_: parts
 
 
 @pytest.mark.parametrize(("name", "patch"), [("lamb", without_sums), ("muon", without_gathering)])

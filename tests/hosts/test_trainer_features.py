@@ -64,7 +64,7 @@ def outcome_of(seed, folder, ours):
     arguments |= {"max_grad_norm": rng.choice([0.0, 0.5, 1.0]), "model_init": rng.random() < 0.3}
     arguments |= {"save_only_model": feature == "weights_only", "auto_find_batch_size": feature == "smaller_batch"}
     if not ours:
-        arguments |= {"learning_rate": PEAK, "weight_decay": DECAY, "adam_epsilon": 1e-3, "optim": "adamw_torch"}
+        arguments |= {"learning_rate": PEAK, "weight_decay": DECAY, "adam_epsilon": 1e-3, "optim": "adamw_torch_fused"}
 
     def prepared():
         trainer = new_trainer(Run(folder), Trainer if ours else WithTorchs, **arguments)

@@ -122,12 +122,14 @@ def test_adamw_params_warns_if_it_hands_the_head_to_muon(listed, warns, logged):
 
 def test_muon_transforms_small_matrices_of_one_shape_in_one_call(monkeypatch):
     calls, real = [], Muon.orthogonalized
-    monkeypatch.setattr(Muon, "orthogonalized", lambda self, stack: (calls.append(stack.shape), real(self, stack))[1])
+    monkeypatch.setattr(
+        Muon, "orthogonalized", lambda self, stack, size: calls.append(stack.shape) or real(self, stack, size)
+    )
     shapes = [(8, 6)] * 5 + [(6, 8)] + [(256, 256)] * 9 + [(512, 512)] * 2
     config = of.muon(lr=1e-2, weight_decay=0.1)
     reference = expected("muon", tensors(*shapes), config, [gradients_at(tensors(*shapes), 0)])
     assert_near(driven(config, tensors(*shapes), 1), reference, 1e-3)
-    assert calls == [(5, 8, 6), (1, 6, 8), (8, 256, 256), (1, 256, 256), (1, 512, 512), (1, 512, 512)]
+    assert calls == [(2, 512, 512), (8, 256, 256), (5, 8, 6), (1, 6, 8), (1, 256, 256)]
 
 
 @pytest.mark.parametrize("fast", [True, False])

@@ -5,10 +5,11 @@ import weakref
 from unittest import mock
 
 import pytest
-from support.nets import assert_same, drive, tensors
+import torch
+from support.nets import assert_same, drive, tensors, weights
 
 import optim_factories as of
-from optim_factories.runtime import plan
+from optim_factories.runtime import addresses, plan
 
 CHANGES = {
     "an option": lambda model, optimizer: optimizer.param_groups[0].update(master_weights=True),
@@ -58,3 +59,46 @@ def test_a_plan_keeps_no_gradient_or_state_alive():
     optimizer.state.clear()
     gc.collect()
     assert [each() for each in held] == [None] * 3
+
+
+EDITS = {
+    "new memory": lambda param, state: setattr(param, "data", param.data + 1),
+    "a state's new memory": lambda param, state: setattr(state["exp_avg"], "data", state["exp_avg"] + 1),
+    "a new state": lambda param, state: state.update(exp_avg=state["exp_avg"] + 1),
+    "a count": lambda param, state: state["step"].add_(7),
+    "a count's new memory": lambda param, state: setattr(state["step"], "data", torch.tensor(9.0)),
+    "a new count": lambda param, state: state.update(step=3),
+    "strides": lambda param, state: setattr(param, "data", param.data.T.contiguous().T),
+    "a master": lambda param, state: state["master_param"].add_(0.3),
+}
+
+
+@pytest.mark.container
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_tiny_tensors_that_go_by_address_follow_every_edit(edit, monkeypatch):
+    def run():
+        model = tensors(*[(4, 3)] * 40, dtype=torch.bfloat16)
+        drive(model, optimizer := of.build_optimizer(of.adan(lr=0.1, master_weights=True), model), steps=range(3))
+        held = [tensor.detach() for tensor in (model[7], *optimizer.state[model[7]].values())]
+        edit(model[7], optimizer.state[model[7]])
+        live = {
+            tensor.data_ptr() for tensor in (model[7], *optimizer.state[model[7]].values()) if torch.is_tensor(tensor)
+        }
+        abandoned = [(tensor, tensor.clone()) for tensor in held if tensor.data_ptr() not in live]
+        drive(model, optimizer, steps=range(3, 6))
+        assert all(torch.equal(*pair) for pair in abandoned)
+        return weights(model), list(optimizer.state.values())
+
+    with mock.patch.object(addresses, "HostRows", wraps=addresses.HostRows) as spy:
+        by_address = run()
+    assert spy.called
+    monkeypatch.setattr(addresses, "LARGEST_BYTES", 0)
+    torch.testing.assert_close(by_address, run(), rtol=0, atol=0)
+
+
+def test_autograd_notices_a_write_by_address():
+    model = tensors(*[(4,)] * 40)
+    loss = model[7].square().sum()
+    drive(model, of.build_optimizer(of.lion(), model), steps=[0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -9,6 +9,7 @@ from support.nets import driven, tensors
 
 import optim_factories as of
 from optim_factories.core.update import OPTIMIZERS
+from optim_factories.optimizers import symmetric
 from optim_factories.runtime.runners import stacked
 from optim_factories.runtime.runners import triton as runner
 
@@ -118,3 +119,30 @@ def test_the_real_launcher_compiles_nothing_new_for_a_rate_a_step_or_a_shape(mon
         return len(kernels)
 
     assert steps(0.5, [(4, 3), (4, 3)], 1) == steps(1, [(1,)], 3) == steps(1e-3, [(64, 32)] * 17, 3) > 4
+
+
+@pytest.mark.parametrize(("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma")])
+@pytest.mark.parametrize(
+    ("dtype", "adds", "by_columns"), [("fp16", True, False), ("fp16", False, True), ("bf16", False, False)]
+)
+def test_the_symmetric_product_runs_on_tensor_cores_and_fits_in_shared_memory(
+    capability, instruction, dtype, adds, by_columns
+):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from optim_factories.optimizers.symmetric_kernel import symmetric_product
+
+    constants = {"depth": 8192, "ADDS": adds, "BY_COLUMNS": by_columns, **symmetric.TILING}
+    signature = dict.fromkeys(("left", "right", "added", "out"), f"*{dtype}") | {
+        "alpha": "fp32",
+        "beta": "fp32",
+        "size": "i32",
+    }
+    aligned = {(index,): [["tt.divisibility", 16]] for index in (0, 1, 2, 3, 6)}  # as the launcher finds them
+    source = triton.compiler.ASTSource(
+        symmetric_product, signature | dict.fromkeys(constants, "constexpr"), constants, aligned
+    )
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=symmetric.LAUNCH)
+    assert instruction in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"]
+    assert kernel.metadata.shared <= (99 if capability == 80 else 227) * 1024  # sm_86 and sm_89 have the least

@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import optim_factories as of
 from optim_factories.compat.torch import attach_grad
+from optim_factories.optimizers import symmetric
 from optim_factories.runtime.runners import triton, triton_source
 
 pytestmark = pytest.mark.triton
@@ -254,3 +255,57 @@ def test_a_kernel_that_computes_wrongly_is_caught_at_first_use(monkeypatch, logg
     model = driven(configured("adan"), tensors(*SHAPES, device=DEVICE))
     assert len(logged("differs from torch's")) == 1
     assert_same(model, driven(configured("adan", triton=False), tensors(*SHAPES)), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16 if DEVICE == "cuda" else torch.float32], ids=str)
+@pytest.mark.parametrize(("size", "depth"), [(1, 1), (100, 70), (256, 64), (300, 130), (512, 16), (600, 20)])
+def test_a_triangle_gives_the_whole_symmetric_product(size, depth, dtype):
+    x = torch.randn(2, size, depth, generator=torch.Generator().manual_seed(0)).to(DEVICE, dtype)
+    by_columns, added = x.mT.contiguous().mT, (x.double() @ x.double().mT).to(dtype)
+    for left, right, more in ((x, x, ()), (by_columns, by_columns, ()), (x, 2 * by_columns, (added, 0.5, -3))):
+        wanted = symmetric.whole_product(*(each.double() for each in (left, right, *more[:1])), *more[1:])
+        tolerance = 2 * torch.finfo(dtype).eps * depth + 1e-4
+        torch.testing.assert_close(
+            symmetric.triangle_product(left, right, *more).double(), wanted, rtol=tolerance / 10, atol=tolerance
+        )
+
+
+@pytest.fixture
+def triangles(monkeypatch):
+    """The calls of the kernel, which is allowed small matrices here."""
+    monkeypatch.setattr(symmetric, "_LEAST_SIZE", 32)
+    monkeypatch.setattr(symmetric, "triangle_product", spy := mock.Mock(side_effect=symmetric.triangle_product))
+    monkeypatch.setattr("optim_factories.optimizers.muon.has_fast_bf16", lambda device: device.type == "cuda")
+    symmetric._is_right.cache_clear()
+    yield spy
+    symmetric._is_right.cache_clear()
+
+
+def test_muon_takes_triangles_only_on_request_and_by_shape(triangles):
+    shapes = [(40, 100), (100, 40), (40, 40), (8, 100)]
+    plain = driven(of.muon(lr=1e-2), tensors(*shapes, device=DEVICE), 2)
+    assert not triangles.called
+    assert_same(driven(of.muon(lr=1e-2, triton=True), tensors(*shapes, device=DEVICE), 2), plain, 5e-4)
+    assert {call.args[0].shape[1] for call in triangles.call_args_list} == {40, 144}  # the second is its own check
+
+
+def test_a_triangle_that_computes_wrongly_is_caught_at_first_use(triangles, logged):
+    real = triangles.side_effect
+    triangles.side_effect = lambda *arguments: real(*arguments).tril()
+    model = driven(of.muon(lr=1e-2, triton=True), tensors((40, 40), device=DEVICE), 2)
+    assert len(logged("symmetric product is not usable")) == triangles.call_count == 1
+    assert_same(model, driven(of.muon(lr=1e-2), tensors((40, 40), device=DEVICE), 2), 5e-4)
+
+
+@pytest.mark.parametrize("name", ["adamw", "novograd", "muon"])
+def test_new_gradients_are_followed_and_the_old_ones_are_not_read(name):
+    def run(triton):
+        model, old = tensors(*SHAPES, device=DEVICE), []
+        optimizer, _ = of.build(configured(name, triton=triton), model)
+        for step in range(5):
+            drive(model, optimizer, steps=[step])
+            old += [param.grad.fill_(torch.nan) for param in model]
+            optimizer.zero_grad()
+        return model
+
+    assert_same(run(True), run(False), 5e-4 if name == "muon" else 1e-6)

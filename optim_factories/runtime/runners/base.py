@@ -11,7 +11,7 @@ from optim_factories.core.errors import refusal
 from optim_factories.core.update import MatrixPass, Pass, Passes, Step, Update
 from optim_factories.runtime.batch import Batch, State, split_by
 from optim_factories.runtime.masters import follow_writes
-from optim_factories.runtime.matrices import run_matrix_pass
+from optim_factories.runtime.matrices import MatrixJob
 from optim_factories.runtime.norms import square_sums
 from optim_factories.runtime.program import WEIGHTS, Bound, bind
 from optim_factories.runtime.sharding import Placement, Sharding, local
@@ -67,8 +67,11 @@ class Runner:
         """Returns the sum of the gradients' squares over this rank's parts."""
         return square_sums(batch.grads).sum()
 
-    def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
-        """Updates the batch, with its gradients times `scale`. What it yields is summed over the ranks in place."""
+    def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor] | MatrixJob]:
+        """Updates the batch, with its gradients times `scale`.
+
+        It yields what all batches do together: a MatrixJob to run, or tensors to sum over the ranks in place.
+        """
         raise NotImplementedError
 
     def export_state(self, update: Update, param: Tensor, state: State) -> State:
@@ -93,7 +96,7 @@ class PassRunner(Runner):
     def _unstack(self, stacked: Tensor, tensors: list[Tensor]) -> None:
         torch._foreach_copy_(tensors, stacked.unbind())
 
-    def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
+    def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor] | MatrixJob]:
         placement, moves = batch.placement(), 0
         statistics = {name: self._stack(tensors) for name, tensors in batch.statistics.items()}
         passes = _passes_of(batch, statistics)
@@ -106,7 +109,8 @@ class PassRunner(Runner):
             if placement.obstacle and not _needs_no_whole_tensor(batch, bounds, placement):
                 raise refusal("optim", batch.update.name, placement.obstacle)
             if isinstance(request, MatrixPass):
-                sums = run_matrix_pass(batch, request, bounds[0], bounds[1], scale, self.run)
+                yield (job := MatrixJob(batch, request, bounds[0], bounds[1], scale, self.run))
+                sums = job.sums
             else:
                 sums = self.run(batch, bounds[0], scale)
             partial = [*sums, *getattr(request, "row_state", ())]

@@ -49,7 +49,7 @@ class Foreach(PassRunner):
         sums = [[torch.zeros((), dtype=dtype, device=device)] * len(batch.params) for _ in range(program.terms)]
         for indices in batch.buckets():
             bucket = batch.pick(indices)
-            columns = [bucket.weights, bucket.grads, *bucket.buffers.values()]
+            columns = bucket.tensor_columns[:-1]
             inputs = list(columns)
             if WEIGHTS in program.reads:
                 inputs[WEIGHTS] = [

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optim_factories.core.log import warn_once
 from optim_factories.core.update import Shape, gradient_squares
+from optim_factories.runtime import addresses
 from optim_factories.runtime.batch import Batch
 from optim_factories.runtime.masters import current_weights
 from optim_factories.runtime.norms import scaled_square_sums
@@ -36,6 +37,7 @@ PIECE = 1 << 18
 _LARGEST_STACKED = 1 << 15
 _LARGEST_BUNDLED = 1 << 22
 _BUNDLE = 8
+_LEAST_BY_ADDRESS = 16
 # Below this a compiled call costs more than it saves, and Inductor would generate single-threaded code.
 _LEAST_COMPILED = 1 << 15
 _devices_without_compiler: set[str] = set()
@@ -49,7 +51,7 @@ class Eager(PassRunner):
         (program, factors, scalars, _), by_shape, dtype = bound, batch.update.by_shape, batch.dtype
         if program.kernel is gradient_squares and not by_shape:
             return [scaled_square_sums(batch.grads, scale, dtype)]
-        columns, writes = [batch.weights, batch.grads, *batch.buffers.values(), batch.masters], set(program.writes)
+        columns, writes = batch.tensor_columns, set(program.writes)
         used = writes | program.reads
         for touched in (writes, used):
             if batch.masters and WEIGHTS in touched:
@@ -69,17 +71,15 @@ class Eager(PassRunner):
             mask = (
                 _gather([torch.ones(size, dtype=torch.bool, device=batch.device)], shape, offset) if is_padded else None
             )
-            blocks = [
-                [*(_gather(each[rows], shape, offset) if at in used else None for at, each in enumerate(columns)), mask]
-                for rows in bundle
-            ]
+            parts = [{at: _Rows(columns[at][rows], shape, offset, batch) for at in used} for rows in bundle]
+            blocks = [[*(own[at].block if at in used else None for at in range(len(columns))), mask] for own in parts]
             own = [[_inside(factor[rows], box) for factor in factors] for rows in bundle]
             outcomes = self._run_blocks(_Job(program, axes, dtype, batch.device), blocks, own, scalars, scale)
-            for rows, block, results in zip(bundle, blocks, outcomes, strict=True):
+            for rows, part, results in zip(bundle, parts, outcomes, strict=True):
                 for total, result in zip(sums, results, strict=True):
                     _inside(total[rows], box).copy_(result)
                 for column in writes:
-                    _scatter(block[column], columns[column][rows], offset)  # type: ignore[arg-type]
+                    part[column].store(is_weights=column == WEIGHTS)
         return sums if by_shape else [total[:, 0] for total in sums]
 
     def _run_blocks(
@@ -215,9 +215,25 @@ def _gather(tensors: list[Tensor], shape: Shape, offset: int) -> Tensor:
     return rows.contiguous().view(len(tensors), *shape).detach()
 
 
-def _scatter(block: Tensor, tensors: list[Tensor], offset: int) -> None:
-    first = tensors[0]
-    if len(tensors) > 1:
-        torch._foreach_copy_(tensors, block.view(len(tensors), *first.shape).unbind())
-    elif block.data_ptr() != first.data_ptr():
-        first.copy_(block.flatten()[offset : offset + first.numel()].view(first.shape))
+class _Rows:
+    """One column's tensors as a block, which `store` writes back if it is a copy."""
+
+    def __init__(self, tensors: list[Tensor], shape: Shape, offset: int, batch: Batch) -> None:
+        first, self._tensors, self._offset = tensors[0], tensors, offset
+        are_tiny = len(tensors) >= _LEAST_BY_ADDRESS and first.is_cpu and first.nbytes <= addresses.LARGEST_BYTES
+        self._by_address = addresses.HostRows(tensors) if are_tiny and batch.is_plain else None
+        if self._by_address:
+            self.block = self._by_address.read().view(len(tensors), *shape).detach()
+        else:
+            self.block = _gather(tensors, shape, offset)
+
+    def store(self, is_weights: bool) -> None:
+        block, tensors, first = self.block, self._tensors, self._tensors[0]
+        if self._by_address:
+            self._by_address.write(block)
+            if is_weights:
+                torch.autograd.graph.increment_version(tensors)  # writes through raw addresses go unseen
+        elif len(tensors) > 1:
+            torch._foreach_copy_(tensors, block.view(len(tensors), *first.shape).unbind())
+        elif block.data_ptr() != first.data_ptr():
+            first.copy_(block.flatten()[self._offset : self._offset + first.numel()].view(first.shape))

@@ -49,7 +49,7 @@ class TorchKernels(LibraryRunner):
         assert kernel is not None
         columns = (batch.weights, batch.grads, *batch.buffers.values())
         fusable = [self.kind == "fused" and not batch.grads[0].is_sparse] * len(batch.weights)
-        if fusable[0] and not all(all(map(Tensor.is_contiguous, column)) for column in columns):
+        if fusable[0] and not batch.is_plain:
             fusable = list(map(same_dense_layout, *columns))
         for fused, indices in indices_by(fusable).items():
             part, options = batch.pick(indices), dict(kernel.group)

@@ -6,15 +6,16 @@ import importlib
 import itertools
 import os
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from optim_factories.core.declarations import MASTER
 from optim_factories.core.log import warn_once
 from optim_factories.core.update import Pass, Update, gradient_squares
+from optim_factories.runtime.addresses import addresses_of
 from optim_factories.runtime.batch import Batch
 from optim_factories.runtime.program import GRAD, WEIGHTS, Bound, Program, bind
 from optim_factories.runtime.runners.foreach import Foreach
@@ -25,7 +26,7 @@ from optim_factories.runtime.sharding import Sharding
 BLOCK = 2048
 WARPS = 8
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MOST_TABLES = 1024
+_MOST_LAYOUTS = 1024
 _is_right: dict[Hashable, bool] = {}
 
 
@@ -61,12 +62,9 @@ def constants(program: Program, dtypes: tuple[torch.dtype, ...], master: bool, a
     }
 
 
-@dataclass
-class _Table:
-    sizes: list[int]
+class _Table(NamedTuple):
     owners: Tensor
     """For each block, the tensor that it is part of."""
-    addresses: list[list[int]]
     rows: Tensor
     aligned: bool
 
@@ -82,7 +80,7 @@ class Triton(Foreach):
 
     def __init__(self, update: Update, param: Tensor) -> None:
         self._device, self._one = param.device, torch.ones(1, dtype=torch.float32, device=param.device)
-        self._tables: dict[Hashable, _Table] = {}
+        self._blocks: dict[tuple[int, ...], tuple[Tensor, np.ndarray]] = {}
 
     @functools.cached_property
     def _kernels(self) -> Any:
@@ -118,7 +116,7 @@ class Triton(Foreach):
         table, partial = self._launch(batch, bound, scale)
         if not (terms := partial.shape[1]):
             return []
-        sums = partial.new_zeros(len(table.sizes), terms)
+        sums = partial.new_zeros(len(table.rows), terms)
         if len(table.owners):
             with self._on_device():
                 add_up = self._kernels.sum_per_tensor[tuple(sums.shape)]
@@ -154,8 +152,8 @@ class Triton(Foreach):
         if (known := batch.memo.get("table")) is not None:
             yield known
             return
-        columns = list(filter(None, (batch.weights, batch.grads, *batch.buffers.values(), batch.masters)))
-        if all(all(map(Tensor.is_contiguous, column)) for column in columns):
+        columns = list(filter(None, batch.tensor_columns))
+        if batch.is_plain:
             batch.memo["table"] = self._table(batch, columns)
             yield batch.memo["table"]
             return
@@ -169,22 +167,23 @@ class Triton(Foreach):
                 columns[column][index].copy_(dense[column][index])
 
     def _table(self, batch: Batch, columns: list[list[Tensor]]) -> _Table:
-        key = (batch.group, batch.positions[0])
-        sizes, addresses = list(map(Tensor.numel, columns[0])), [list(map(Tensor.data_ptr, each)) for each in columns]
-        known = self._tables.get(key)
-        if known is not None and (known.sizes, known.addresses) == (sizes, addresses):
-            return known
-        blocks = (torch.tensor(sizes, device="cpu") + BLOCK - 1) // BLOCK
-        if known is not None and known.sizes == sizes:
-            owners = known.owners
-        else:
-            owners = _upload(torch.repeat_interleave(blocks).int(), self._device)
-        rows = torch.tensor([sizes, (blocks.cumsum(0) - blocks).tolist(), *addresses], device="cpu").T.contiguous()
-        aligned = not (rows[rows[:, 0] > 0, 2:] % 16).any()
-        if len(self._tables) >= _MOST_TABLES:
-            self._tables.clear()
-        self._tables[key] = _Table(sizes, owners, addresses, _upload(rows, self._device), aligned)
-        return self._tables[key]
+        owners, counts = self._blocks_of(batch.sizes)
+        rows = np.column_stack([counts, *map(addresses_of, columns)])
+        aligned = not (np.bitwise_or.reduce(rows[:, 2:], axis=1) % 16)[counts[:, 0] > 0].any()
+        return _Table(owners, _upload(torch.from_numpy(rows), self._device), aligned)
+
+    def _blocks_of(self, sizes: tuple[int, ...]) -> tuple[Tensor, np.ndarray]:
+        """Returns each block's tensor, and each tensor's size and first block."""
+        if (known := self._blocks.get(sizes)) is None:
+            if len(self._blocks) >= _MOST_LAYOUTS:
+                self._blocks.clear()
+            blocks = (np.array(sizes, np.int64) + BLOCK - 1) // BLOCK
+            owners = torch.from_numpy(np.arange(len(sizes), dtype=np.int32).repeat(blocks))
+            known = self._blocks[sizes] = (
+                _upload(owners, self._device),
+                np.column_stack([sizes, blocks.cumsum() - blocks]),
+            )
+        return known
 
     def _stack(self, tensors: list[Tensor]) -> Tensor:
         if tensors[0].ndim:
@@ -199,7 +198,7 @@ class Triton(Foreach):
 
     def _move_numbers(self, tensors: list[Tensor], values: Tensor, store: bool) -> Tensor:
         """Copies between numbers and a vector in one launch, where torch takes one for every hundred or so."""
-        addresses = _upload(torch.tensor(list(map(Tensor.data_ptr, tensors)), device="cpu"), self._device)
+        addresses = _upload(torch.from_numpy(addresses_of(tensors)), self._device)
         with self._on_device():
             self._kernels.move_numbers[(len(tensors),)](addresses, values, store, num_warps=1)
         return values
