@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from optim_factories.core.checks import choice, number, sequence
-from optim_factories.optimizers.symmetric import Product, product_for
+from optim_factories.optimizers.symmetric import Product, product_for, whole_product
 
 Step = tuple[float, ...]
 """The a, b and c of one step, which maps each singular value s to a*s + b*s^3 + c*s^5."""
@@ -53,8 +53,8 @@ def orthogonalize(
 ) -> Tensor:
     """Maps a (count, rows, columns) stack to `size` times its nearly orthogonal factors, whatever its scale.
 
-    With `on_gram`, wide or tall matrices iterate on their Gram matrix, and a CPU leaves out a quarter of each large
-    symmetric product. With `triangles`, Triton leaves out half. The result lies in memory as the matrices do.
+    With `on_gram`, wide or tall matrices iterate on their Gram matrix, and a CPU in fp32 leaves out a quarter of each
+    large symmetric product. With `triangles`, Triton leaves out half. The result lies in memory as the matrices do.
     """
     short, long = sorted(matrices.shape[-2:])
     dtype = gram_dtype(matrices) if on_gram and long > _WIDE * short and len(steps) > 1 else None
@@ -98,8 +98,8 @@ def _steps_from(x: Tensor, steps: Sequence[Step], size: float, product: Product)
 def _times(symmetric: Tensor, x: Tensor, alpha: float, beta: float) -> Tensor:
     """Returns alpha * symmetric @ x + beta * x, lying as x does, so that tall matrices need no transposed copy."""
     if x.is_contiguous():
-        return torch.baddbmm(x, symmetric, x, alpha=alpha, beta=beta)
-    return torch.baddbmm(x.mT, x.mT, symmetric.mT, alpha=alpha, beta=beta).mT
+        return whole_product(symmetric, x.mT, x, alpha, beta)
+    return whole_product(x.mT, symmetric, x.mT, alpha, beta).mT
 
 
 def normalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:

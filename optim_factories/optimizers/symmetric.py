@@ -26,6 +26,9 @@ class Product(Protocol):
 def whole_product(
     left: Tensor, right: Tensor, added: Tensor | None = None, alpha: float = 1, beta: float = 0
 ) -> Tensor:
+    if len(left) == 1:  # torch's batched product is slower for one matrix
+        a, b = left[0], right[0].T
+        return (a @ b if added is None else torch.addmm(added[0], a, b, alpha=alpha, beta=beta))[None]
     return left @ right.mT if added is None else torch.baddbmm(added, left, right.mT, alpha=alpha, beta=beta)
 
 
@@ -66,7 +69,8 @@ def product_for(matrices: Tensor, dtype: torch.dtype, triangles: bool, blocks: b
         return whole_product
     if triangles and size * depth < 2**31 and runs_on(matrices.device, dtype):  # its offsets in a matrix have 32 bits
         return triangle_product
-    return block_product if blocks and matrices.is_cpu else whole_product
+    # In bf16 the copies cost more than the quarter saves.
+    return block_product if blocks and matrices.is_cpu and dtype != torch.bfloat16 else whole_product
 
 
 def runs_on(device: torch.device, dtype: torch.dtype) -> bool:
