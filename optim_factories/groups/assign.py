@@ -9,8 +9,10 @@ from optim_factories.core.declarations import HIDDEN
 from optim_factories.core.errors import Problem, Report, refusal
 from optim_factories.core.groups import KIND, NEMO_GROUPS, GroupSettings
 from optim_factories.core.resolve import Settings
-from optim_factories.groups.layers import NO_BLOCKS, Place, depths_of, places_of
-from optim_factories.groups.matrices import doubts, layout_in_run, outputs_of, route_of, split_rule_of
+from optim_factories.groups.depths import depths_of
+from optim_factories.groups.doubts import doubts
+from optim_factories.groups.layers import NO_BLOCKS, Place, places_of
+from optim_factories.groups.matrices import layout_in_run, outputs_of, route_of, split_rule_of
 from optim_factories.groups.parameters import Entry, list_parameters
 from optim_factories.groups.patterns import find_kinds, matcher, no_match
 from optim_factories.groups.roles import Members, Role
@@ -75,7 +77,6 @@ def _survey_of(entries: list[Entry], members: Members, places: list[Place], sett
         if (outputs := outputs_of(entry, layout)) % sum(layout.parts):
             remedy = f"{entry.name} has {outputs} outputs; give sizes whose sum divides that"
             problems.setdefault(index, Problem(f"param_rules[{index}].split", layout.parts, remedy))
-    routed = [(entry, role.rule, role.route) for entry, role in members] if len(settings.every_route) > 1 else []
     return Survey(
         [key for entry in entries if entry.param.requires_grad for key in entry.keys],
         [key for entry in entries if not entry.param.requires_grad for key in entry.keys],
@@ -83,7 +84,7 @@ def _survey_of(entries: list[Entry], members: Members, places: list[Place], sett
         list(splits_used),
         list(dict.fromkeys(places)),
         list(problems.values()),
-        list(doubts(routed, settings)),
+        list(dict.fromkeys(doubts(members, settings))) if len(settings.every_route) > 1 else [],
     )
 
 

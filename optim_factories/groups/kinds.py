@@ -14,6 +14,7 @@ Lineage = tuple[tuple[str, nn.Module], ...]
 
 _EMBEDDING_WORDS = frozenset(("emb", "embed", "embeds", "embedding", "embeddings", "token", "tokens", "wte", "wpe"))
 _NORM_WORDS = frozenset(("norm", "ln", "layernorm", "rmsnorm"))
+_WHOSE_NORM = frozenset(("q", "k", "qk", "head", "layer", "rms"))
 _SCALE_WORDS = frozenset(("weight", "scale", "gain", "gamma", "g"))
 
 
@@ -56,14 +57,7 @@ def is_padded_vector(leaf: str, param: Tensor) -> bool:
 
 def _is_a_norms_scale(name: str, module: nn.Module, leaf: str) -> bool:
     """Recognises a scale by its own name, its module's name or its module's epsilon, whatever the class is called."""
-    if _NORM_WORDS.intersection(words_of(leaf)) and words_of(leaf) <= _NORM_WORDS | _SCALE_WORDS | {
-        "q",
-        "k",
-        "qk",
-        "head",
-        "layer",
-        "rms",
-    }:
+    if (words := words_of(leaf)) & _NORM_WORDS and words <= _NORM_WORDS | _SCALE_WORDS | _WHOSE_NORM:
         return True
     if leaf not in _SCALE_WORDS or module._modules or _is_a_projection(type(module)) or hasattr(module, "in_features"):
         return False

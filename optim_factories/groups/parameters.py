@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from optim_factories.core.groups import KIND
 from optim_factories.groups.kinds import Lineage, is_marked, kind_of
 
 _WRAPPER_CHILDREN = frozenset(
@@ -39,6 +40,9 @@ class Entry:
     def keys(self) -> list[str]:
         """All that a pattern can match."""
         return self.names + self.kinds
+
+    def is_of(self, kind: str) -> bool:
+        return KIND + kind in self.kinds
 
     @property
     def leaf(self) -> str:

@@ -45,10 +45,7 @@ def find_kinds(model: nn.Module, entries: list[Entry]) -> None:
     heads = head_entries(model, entries)
     previous = None
     for entry in entries:
-        # The first pipeline stage holds no head, only the embedding that is tied to it.
-        is_head = id(entry) in heads or any(
-            HEAD_NAMES.intersection(n.split(".")[-2:-1]) for n in entry.names[1:] if entry.kind == "embeddings"
-        )
+        is_head = id(entry) in heads or _is_tied_to_a_head(entry)
         is_router = _is_router(entry)
         holds = {
             entry.kind: entry.kind != "weights",
@@ -59,6 +56,12 @@ def find_kinds(model: nn.Module, entries: list[Entry]) -> None:
         }
         entry.kinds = [KIND + kind for kind, is_so in holds.items() if is_so]
         previous = entry if entry.param.ndim > 1 else previous
+
+
+def _is_tied_to_a_head(entry: Entry) -> bool:
+    """Goes by its other names, since the first pipeline stage holds the embedding and no head."""
+    layers = (name.rpartition(".")[0].rpartition(".")[2] for name in entry.names[1:])
+    return entry.kind == "embeddings" and not HEAD_NAMES.isdisjoint(layers)
 
 
 def is_matrix(entry: Entry) -> bool:

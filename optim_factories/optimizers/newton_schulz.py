@@ -107,6 +107,9 @@ def normalized(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     # A power of two goes first. It rounds nothing, and keeps the squares from vanishing or overflowing.
     largest = torch.maximum(matrices.amax((-2, -1), keepdim=True), -matrices.amin((-2, -1), keepdim=True))
     largest = largest.clamp(min=torch.finfo(matrices.dtype).tiny)
-    x = torch.empty_like(matrices, dtype=dtype)
-    torch.div(matrices, largest / (2 * torch.frexp(largest).mantissa), out=x)
-    return x.div_(torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=1))
+    wide = torch.promote_types(dtype, torch.float32)
+    power = (largest / (2 * torch.frexp(largest.to(wide)).mantissa)).to(matrices.dtype)
+    x = torch.div(matrices, power, out=torch.empty_like(matrices, dtype=dtype))
+    # fp16 could not hold the norm of a huge matrix.
+    norm = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True, dtype=wide if dtype == torch.float16 else None)
+    return x.div_(norm.clamp(min=1))

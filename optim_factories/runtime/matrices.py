@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optim_factories.core.declarations import MASTER, Shape, Slot
+from optim_factories.core.declarations import Shape, Slot
 from optim_factories.core.update import MatrixPass
 from optim_factories.groups.layouts import Layout
 from optim_factories.runtime import shares
@@ -42,12 +42,9 @@ class MatrixJob:
     def part(self, indices: list[int], pieces: list[Piece]) -> Batch:
         """Returns the batch of these pieces of these tensors."""
         part = self.batch.pick(indices, anew=True)
-        if any(piece.local for piece in pieces):
-            lists = [part.weights, part.grads, *part.buffers.values(), part.columns.get(MASTER, [])]
-            for tensors in filter(None, lists):
-                tensors[:] = (
-                    t if piece.local is None else t[piece.local] for t, piece in zip(tensors, pieces, strict=True)
-                )
+        for at, local in ((at, piece.local) for at, piece in enumerate(pieces) if piece.local):
+            for tensors in filter(None, part.tensor_columns):
+                tensors[at] = tensors[at][local]
         return part
 
 

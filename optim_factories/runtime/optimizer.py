@@ -86,9 +86,9 @@ class ManagedOptimizer(ConfiguredOptimizer):
             runner.check(route.update, param, placement)
             if placement.obstacle and self.defaults["clip_grad"]:
                 raise refusal("optim", route.update.name, placement.obstacle)
-        if {(runner.description, bool(route.marks)) for runner, route, _ in chosen} == {
-            ("torch's fused kernel", False)
-        }:
+        if chosen and all(
+            runner.description == "torch's fused kernel" and not route.marks for runner, route, _ in chosen
+        ):
             group["fused"] = True  # as in torch's groups
         if group.get("capturable") and chosen and not isinstance(group["lr"], Tensor):
             # A captured step reads a tensor anew at each replay, and would keep a number for good.
@@ -171,8 +171,8 @@ class ManagedOptimizer(ConfiguredOptimizer):
 
         torch's optimizers count that step, and so do their equals here. In others it would pass for a first gradient.
         """
-        equals_torchs = self.update_class.from_group(self.defaults | {"backend": "torch"}).library_kernel()
-        return not equals_torchs and not any(group["lr"] for group in self.param_groups) and not self._grad_norm(work)
+        equal_torchs = all(self.update_in(group | {"backend": "torch"}).library_kernel() for group in self.param_groups)
+        return not equal_torchs and not any(group["lr"] for group in self.param_groups) and not self._grad_norm(work)
 
     def _grad_norm(self, work: Work) -> Tensor:
         return global_norm([(runner.grad_squares(batch), batch.placement().cuts) for runner, batch in work])

@@ -113,10 +113,9 @@ def _program_of(kernel: Kernel, form: _Form, numbers: list[float]) -> Program:
         except NotImplementedError as error:
             raise refusal("kernel", name, str(error)) from error
         except (RuntimeError, AttributeError, TypeError, ValueError, IndexError) as error:
-            remedy = (
-                f"return (weights, {form.states} state tensors, terms), use torch's functions, or math's on numbers"
-            )
-            raise refusal("kernel", name, f"{error}; {remedy}, and branch only on bools") from error
+            returns = f"return (weights, {form.states} state tensors, terms)"
+            remedy = f"{returns}, use torch's functions, or math's on numbers, and branch only on bools"
+            raise refusal("kernel", name, f"{error}; {remedy}") from error
         _traces[source := (getattr(kernel, "__code__", type(kernel)), form)] += 1
         if _traces[source] == _MOST_TRACES:
             remedy = "make it a plain function, and pass it what changes as coefficients"

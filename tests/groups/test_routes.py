@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.layouts import own_mixture, tiny
 from support.nets import PYTORCH_OPTIMIZERS, Net, assert_same, drive, driven, gradients_at, through_file
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import optim_factories as of
 from optim_factories.factories.saving import save_config
@@ -222,3 +223,9 @@ def test_rules_on_the_command_line_and_in_files(tmp_path):
 def test_coefficients_on_the_command_line(text, value):
     (selected,) = select(["optim=muon", f"optim.optimizer_fn.ns_coefficients={text}"], [])
     assert of.explain(selected.optim, max_steps=1).settings["ns_coefficients"] == value
+
+
+def test_the_step_by_which_a_distributed_checkpoint_makes_state_is_no_first_gradient():
+    config = of.adamw(param_rules=[of.param_rule("head.*", optimizer="adan")])
+    get_optimizer_state_dict(model := Net(), optimizer := of.build_optimizer(config, model))
+    assert_same(drive(model, optimizer).head, driven(config, Net()).head)

@@ -64,7 +64,7 @@ def test_off_the_cpu_it_starts_anew_after_every_two_steps():
 
 
 @pytest.mark.parametrize("shape", [(2, 7, 7), (2, 9, 30), (2, 30, 9)])
-def test_three_quarters_of_each_symmetric_product_give_the_same(shape, monkeypatch):
+def test_three_quarters_of_each_symmetric_product_give_the_same(shape, monkeypatch, muon_in_fp32):
     matrices, steps = torch.randn(shape, dtype=torch.float64), steps_of(None, 5)
     wanted = orthogonalize(matrices, steps)
     monkeypatch.setattr(symmetric, "_LEAST_SIZE", 4)

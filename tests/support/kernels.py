@@ -8,8 +8,13 @@ import torch
 import torch.nn.functional as F
 
 import optim_factories as of
+from optim_factories.compat.versions import release_of
 from support.nets import gradients_at, weights
 
+# Older releases of torch take a traced number as `value` only in the method.
+ADDCMUL = (
+    "torch.addcmul({x}, {y}, {z}, value={n})" if release_of("torch") >= (2, 10) else "{x}.addcmul({y}, {z}, value={n})"
+)
 # {x}, {y} and {z} are values from earlier lines, and {n} is a number.
 ELEMENTWISE = [
     *("{x} + {y}", "{x} - {n}", "{n} - {x}", "{n} * {x}", "{x} * {y}", "-{x}", "+{x}", "abs({x})", "{x} ** 2"),
@@ -21,7 +26,7 @@ ELEMENTWISE = [
     *("torch.maximum({x}, {y})", "torch.min({x}, {y})", "torch.lerp({x}, {y}, {n})", "{x}.lerp({y}, {z}.sigmoid())"),
     *("({x}.abs() + 1).sqrt()", "({x} * {x} + 1).rsqrt()", "({x}.abs() + 1) ** {n}", "2 ** {x}.tanh()"),
     *("{x}.tanh().exp()", "({x}.abs() + 1).log()", "{x}.sign()", "torch.atan2({x}, {y}.abs() + 1)", "F.softplus({x})"),
-    *("torch.addcmul({x}, {y}, {z}, value={n})", "F.leaky_relu({x}, {n})", "torch.copysign({x}, {y})"),
+    *(ADDCMUL, "F.leaky_relu({x}, {n})", "torch.copysign({x}, {y})"),
     *("{x}.float()", "{x}.detach()", "{x}.data", "{x}.contiguous()", "{x}.type_as({y})", "{x}.view_as({y})"),
     *("torch.zeros_like({x}) + {n}", "{x}.new_ones(()) * {y}", "torch.ones({x}.shape, device={x}.device) - {y}"),
     *("{x}.double().sin().float()", "g.bfloat16().float() - {x}", "g.half().to(torch.float32) + {x}"),

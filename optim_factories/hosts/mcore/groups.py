@@ -1,7 +1,7 @@
 """Parameter groups in Megatron's form. Every rank has all of them, even those that it holds nothing of."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -88,6 +88,17 @@ class MegatronGroups:
             group.update(self.values_of(group))
 
 
+class _Member(NamedTuple):
+    """What the other ranks are told of a trainable parameter."""
+
+    name: str
+    role: Role
+    is_spread: bool
+    size: int
+    released_role: Role
+    was_a_weight: bool
+
+
 def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Report) -> MegatronGroups:
     """Forms the groups over all stages, so all ranks report the same problems. Every rank has to call it."""
     groups = settings.groups
@@ -95,14 +106,13 @@ def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Repo
     for entry in (entry for _, entries in parts for entry in entries):
         entry.output_ranks = _tensor_ranks(entry) if _is_cut_by_outputs(entry) else 1
     members = assign_roles(parts, settings, report, _whole_survey, under_megatron=True)
-    ranks = _gather([(entry.name, role, _is_spread(entry)) for entry, role in members])
+    pairs = zip(members, released_roles(members, settings), strict=True)
+    ranks = _gather(
+        [_Member(e.name, role, _is_spread(e), _whole_size(e), old, was_a_weight(e)) for (e, role), (_, old) in pairs]
+    )
     everyone = sorted(member for rank in ranks for member in rank)
-    # A checkpoint's format is known only later, so the groups that format 1's routes need are there too.
-    released = _gather([(role, _is_spread(entry)) for entry, role in released_roles(members, settings)])
-    sizes = dict(pair for rank in _gather([(e.name, _whole_size(e)) for e, _ in members]) for pair in rank)
-    corrected = _gather([entry.name for entry, _ in members if was_a_weight(entry)])
-    if not report.problems:
-        log_shares({name: (role, sizes[name]) for name, role, _ in everyone}.values(), settings)
+    if not report.problems:  # two stages may hold a copy each of a tied weight
+        log_shares({each.name: (each.role, each.size) for each in everyone}.values(), settings)
     if not everyone:
         report.error("model", type(chunks[0]).__name__, "it has no trainable parameters; unfreeze some")
     elif settings.optimizer.name == "megatron_sgd" and not all(ranks):
@@ -116,21 +126,18 @@ def group_for_megatron(chunks: list[nn.Module], settings: Settings, report: Repo
     first: dict[object, Role] = {}
     merged = {
         role: first.setdefault(_multipliers(role, settings) if settings.path == "megatron" else role, role)
-        for role in sorted({role for _, role, _ in everyone})
+        for role in sorted({each.role for each in everyone})
     }
+    # A checkpoint's format is known only later, so the groups that format 1's routes need are there too.
+    kinds = {(merged.get(role, role), each.is_spread) for each in everyone for role in (each.role, each.released_role)}
+    has_own_decay = (each for each in everyone if each.role._replace(exempt=False).own_decay(groups) is not None)
     return MegatronGroups(
         settings,
         [(entry, merged[role]) for entry, role in members],
-        sorted(
-            {(merged[role], is_spread) for _, role, is_spread in everyone}.union(
-                *released if len(settings.routes()) > 1 else ()
-            )
-        ),
-        {name: [role.own_decay(groups) != 0, role.lr_mult(settings)] for name, role, _ in everyone},
-        frozenset(
-            name for name, role, _ in everyone if role._replace(exempt=False).own_decay(groups) is not None
-        ).union(*corrected),
-        {name: kept for name, role, _ in everyone if (kept := _rerouted_state(role, settings))},
+        sorted(kinds),
+        {each.name: [each.role.own_decay(groups) != 0, each.role.lr_mult(settings)] for each in everyone},
+        frozenset(each.name for each in (*has_own_decay, *(each for each in everyone if each.was_a_weight))),
+        {each.name: state for each in everyone if (state := _rerouted_state(each.role, settings))},
     )
 
 
@@ -147,11 +154,9 @@ def _rerouted_state(role: Role, settings: Settings) -> str | None:
 
     if role.rule not in settings.rule_updates:
         return None
-    own, usual = role.route_in(settings).update, settings.routes()
-    is_usual = settings.groups.param_rules[role.rule].optimizer is None and described(own) == described(
-        usual[role.route].update
-    )
-    return None if is_usual else described(own)
+    own = described(role.route_in(settings).update)
+    names_optimizer = settings.groups.param_rules[role.rule].optimizer is not None
+    return own if names_optimizer or own != described(settings.routes()[role.route].update) else None
 
 
 def _tensor_ranks(entry: Entry) -> int:

@@ -20,6 +20,14 @@ from optim_factories.groups.parameters import Entry
 from optim_factories.hosts.mcore.descriptions import own_key, tensors_of
 from optim_factories.runtime.sharding import Cut, Placement, Sharding
 
+_PACKED = " packs several experts, whose norms cannot be taken; use adamw, lion, or muon with its default layouts"
+_UNKNOWN_CUT = " is cut in a way that is not known here; use an elementwise optimizer, such as adamw"
+_STRIPED = " has a share of each of its matrices on each tensor rank, so a rule cannot split it; remove the split"
+_SHARDS_AS_REPLICAS = (
+    "Megatron would average the gradients of different shards of an expert; use expert parallelism too, or make it "
+    "equal to tensor_model_parallel_size"
+)
+
 
 class FlatSharding(Sharding):
     def __init__(self, placements: dict[Tensor, Placement]) -> None:
@@ -66,8 +74,7 @@ def placement_of(entry: Entry, description: Any, flat: Cut, settings: Settings) 
     axes, tensors = axes_of(entry), tensors_of(description)
     output_axis = axes.stack_axes + axes.transposed if axes else 0
     if holds_local_experts(entry):
-        remedy = "use adamw, lion, or muon with its default layouts"
-        obstacle = f"{entry.name} packs several experts, whose norms cannot be taken; {remedy}"
+        obstacle = entry.name + _PACKED
         is_first_layer = holder_of(entry)[1] in ("weight1", "linear_fc1")
         ranks, dims = group.size(), [output_axis if is_first_layer else 3 - output_axis]
     else:
@@ -78,24 +85,13 @@ def placement_of(entry: Entry, description: Any, flat: Cut, settings: Settings) 
     cuts: tuple[Cut, ...] = (flat,)
     if ranks > 1:
         if ranks != group.size() or len(dims) != 1:
-            obstacle = (
-                f"{entry.name} is cut in a way that is not known here; use an elementwise optimizer, such as adamw"
-            )
-            return Placement(tuple(shape), cuts, obstacle=obstacle)
+            return Placement(tuple(shape), cuts, obstacle=entry.name + _UNKNOWN_CUT)
         if len({*dist.get_process_group_ranks(group)} & {*dist.get_process_group_ranks(flat.group)}) > 1:
-            remedy = (
-                f"Megatron would average the gradients of different shards of {entry.name}; use expert parallelism too"
-            )
-            raise refusal(
-                "expert_tensor_parallel_size", ranks, f"{remedy}, or the size of the other tensor parallelism"
-            )
+            raise refusal("expert_tensor_parallel_size", ranks, _SHARDS_AS_REPLICAS)
         cuts = Cut(group, torch.device(flat.device), dims[0], (shape[dims[0]],) * ranks), flat
         shape[dims[0]] *= ranks
     output_ranks = ranks if ranks > 1 and dims == [output_axis] else 1
     layout = layout_in_run(replace(entry, output_ranks=output_ranks), settings, under_megatron=True)
     if layout and layout.by_rule and output_ranks > 1 and len(tensors) > 1:
-        obstacle = (
-            f"each tensor rank holds a share of each matrix in {entry.name}, so a rule cannot split it; remove it"
-        )
-        return Placement(tuple(shape), cuts, obstacle=obstacle)
+        return Placement(tuple(shape), cuts, obstacle=entry.name + _STRIPED)
     return Placement(tuple(shape), cuts, layout, obstacle)
