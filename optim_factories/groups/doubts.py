@@ -18,6 +18,8 @@ _LARGE = 0.01
 """Of all trainable parameters, for the weights of one name in all layers."""
 _LOW_RANK = 32
 """A layer with one side this many times the other is a low-rank factor."""
+_MOST_CHILDREN = 16
+"""A module with more is a list, whose members are not worth comparing with each other."""
 _FUSED_NAME = re.compile(r"(?i)qkv|kqv|query_key_value|gate_?(and_)?up|up_gate_proj|w1[23]$|(^|_)kv(_proj)?$")
 
 
@@ -58,7 +60,8 @@ def _likely_parts(entry: Entry, settings: Settings) -> list[int]:
     if layout is None or layout.parts or isinstance(entry.owner, _ConvNd) or "lora_" in entry.name:
         return []
     (holder, attribute), (_, outputs, inputs) = holder_of(entry), layout.sizes(viewed_shape(entry))
-    layers = [(each.in_features, each.out_features) for each in holder.children() if isinstance(each, nn.Linear)]
+    children = holder.children() if len(holder._modules) <= _MOST_CHILDREN else ()
+    layers = [(each.in_features, each.out_features) for each in children if isinstance(each, nn.Linear)]
     if _FUSED_NAME.search(attribute):
         count = 3 if "q" in attribute.lower() else 2
     elif len(layers) == 2 and inputs / _LOW_RANK < outputs < inputs * _LOW_RANK:

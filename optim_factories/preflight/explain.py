@@ -9,7 +9,6 @@ import torch
 from optim_factories.core.checks import Precision, Size, check_value
 from optim_factories.core.curve import Curve
 from optim_factories.core.errors import Report
-from optim_factories.core.groups import ParamRule
 from optim_factories.core.resolve import Settings
 from optim_factories.groups.assign import entries_of, roles_in
 from optim_factories.groups.parameters import Entry
@@ -113,12 +112,18 @@ def _shown_settings(settings: Settings) -> dict[str, Any]:
     groups = {
         name: getattr(value, "__name__", "set") if name.endswith("_cond") and value else value
         for name, value in vars(settings.groups).items()
-    } | {"no_decay": list(settings.groups.no_decay), "param_rules": list(map(_shown_rule, settings.groups.param_rules))}
+    } | {
+        "no_decay": list(settings.groups.no_decay),
+        "param_rules": [_shown_rule(settings, index) for index in range(len(settings.groups.param_rules))],
+    }
     return dict(settings.optimizer.options) | {"clip_grad": settings.clip_grad} | groups
 
 
-def _shown_rule(rule: ParamRule) -> dict[str, Any]:
-    return {key: value for key, value in asdict(rule).items() if value is not None or key == "weight_decay"}
+def _shown_rule(settings: Settings, index: int) -> dict[str, Any]:
+    rule, update = asdict(settings.groups.param_rules[index]), settings.rule_updates.get(index)
+    if update and rule["options"]:  # as they were read, so that a quoted number shows as a number
+        rule["options"] = {name: (vars(update) | update.as_group())[name] for name in rule["options"]}
+    return {key: value for key, value in rule.items() if value is not None or key == "weight_decay"}
 
 
 def _tick_options(settings: Settings) -> dict[str, Any]:

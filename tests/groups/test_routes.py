@@ -185,6 +185,12 @@ def test_a_bad_rule_is_refused_before_launch(factory, rule, message):
         factory(param_rules=[{"pattern": "*"} | rule])
 
 
+def test_a_quoted_number_in_a_rules_options_is_that_number():
+    quoted, plain = (of.adamw(param_rules=[of.param_rule("head.*", options={"eps": eps})]) for eps in ("1e-2", 1e-2))
+    assert of.explain(quoted, Net(), 5) == of.explain(plain, Net(), 5)
+    assert_same(driven(quoted, Net()), driven(plain, Net()))
+
+
 def test_a_split_is_checked_against_the_model():
     with pytest.raises(of.OptimConfigError, match=r"split=\(3, 3\): blocks.0.experts.up has 10 outputs"):
         of.explain(of.muon(param_rules=[of.param_rule("*.up", split=[3, 3])]), own_mixture(), 1)
