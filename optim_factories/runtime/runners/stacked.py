@@ -156,7 +156,18 @@ def _compiles_faithfully(program: Program) -> bool:
         program.device.forward(*tensors, *[torch.empty((), device="meta")] * (len(dtypes) - len(tensors)))
     except (RuntimeError, TypeError):
         return False
-    return True
+    return not _moves_an_overwritten_column(program, dtypes)
+
+
+def _moves_an_overwritten_column(program: Program, dtypes: list) -> bool:
+    """Tells whether a result equals a column that is written too. Inductor drops the copy, and reads the new value."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = (torch.rand(64, generator=generator, device="cpu") + 0.1 for _ in dtypes)
+    inputs = [
+        x.to(each) if isinstance(each, torch.dtype) else float(x[0]) / 2 for x, each in zip(drawn, dtypes, strict=True)
+    ]
+    results = program.device.forward(*inputs)
+    return any(bool((result == inputs[column]).all()) for result in results for column in program.writes)
 
 
 @functools.cache
