@@ -119,8 +119,9 @@ class ManagedOptimizer(ConfiguredOptimizer):
         return slots_of(self.update_of(group, param), param, self.sharding.placement(param))
 
     def describe_kernel(self) -> str:
-        chosen = (each for group in self.param_groups for each in self._runners_of(group))
-        kernels = {runner.description + (f" for {route.takes}" if route.marks else "") for runner, route, _ in chosen}
+        chosen = [each for group in self.param_groups for each in self._runners_of(group)]
+        is_divided = any(route.marks for _, route, _ in chosen)
+        kernels = {runner.description + (f" for {route.takes}" if is_divided else "") for runner, route, _ in chosen}
         return " and ".join(sorted(kernels)) or "no parameters"
 
     @torch._disable_dynamo

@@ -18,6 +18,7 @@ from support.layouts import (
 )
 from support.nets import assert_same, drive
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import optim_factories as of
 
@@ -40,6 +41,7 @@ def test_normuons_rows_are_each_matrixs_outputs(name, muon_in_fp32):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@sdpa_kernel(SDPBackend.MATH)  # on some processors, the fused kernel leaves rounding noise where a gradient is 0
 def test_the_models_own_arithmetic_has_those_matrices(name):
     """Each fused matrix multiplies another. So with one at 0, a whole other one gets no gradient, and no more do."""
     model, apart = tiny(name)
@@ -117,6 +119,12 @@ def test_a_models_mark_keeps_a_weight_from_muon_unless_a_rule_names_it():
     assert on_muon(of.muon(param_rules=[of.param_rule("*.gate.*", optimizer="muon")]))
 
 
+def test_the_log_names_a_kernel_once_if_a_rule_shares_it(logged):
+    of.build_optimizer(of.muon(param_rules=[of.param_rule("*.gate.*", optimizer="adamw")]), own_mixture())
+    (line,) = logged("backend torch")
+    assert line.endswith("on eager operations for the hidden matrices and torch's fused kernel for the rest.")
+
+
 class Unknown(nn.Module):
     def __init__(self):
         super().__init__()
@@ -137,9 +145,9 @@ def test_an_unknown_model_gets_warnings_whose_rules_mend_it(logged):
         for warning in explained.warnings
     ]
     assert rules == [
-        of.param_rule("blocks.*.bank", optimizer="muon"),
         of.param_rule("blocks.*.attention.to_qkv.weight", split=[8, 8, 8]),
         of.param_rule("blocks.*.mlp.first.weight", split=[16, 16]),
+        of.param_rule("blocks.*.bank", optimizer="muon"),
     ]
     config, block = of.muon(**OPTIONS, param_rules=rules), model.blocks[1]
     assert not of.explain(config, model, 1).warnings
