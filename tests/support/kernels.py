@@ -11,10 +11,10 @@ import optim_factories as of
 from optim_factories.compat.versions import release_of
 from support.nets import gradients_at, weights
 
-# Older releases of torch take a traced number as `value` only in the method.
-ADDCMUL = (
-    "torch.addcmul({x}, {y}, {z}, value={n})" if release_of("torch") >= (2, 10) else "{x}.addcmul({y}, {z}, value={n})"
-)
+# torch 2.8's functions take no traced value as a number, a size or a device, though its methods do.
+ADDCMUL, ONES = "torch.addcmul({x}, {y}, {z}, value={n})", "torch.ones({x}.shape, device={x}.device)"
+if release_of("torch") < (2, 9):
+    ADDCMUL, ONES = "{x}.addcmul({y}, {z}, value={n})", "{x}.new_ones({x}.shape)"
 # {x}, {y} and {z} are values from earlier lines, and {n} is a number.
 ELEMENTWISE = [
     *("{x} + {y}", "{x} - {n}", "{n} - {x}", "{n} * {x}", "{x} * {y}", "-{x}", "+{x}", "abs({x})", "{x} ** 2"),
@@ -28,7 +28,7 @@ ELEMENTWISE = [
     *("{x}.tanh().exp()", "({x}.abs() + 1).log()", "{x}.sign()", "torch.atan2({x}, {y}.abs() + 1)", "F.softplus({x})"),
     *(ADDCMUL, "F.leaky_relu({x}, {n})", "torch.copysign({x}, {y})"),
     *("{x}.float()", "{x}.detach()", "{x}.data", "{x}.contiguous()", "{x}.type_as({y})", "{x}.view_as({y})"),
-    *("torch.zeros_like({x}) + {n}", "{x}.new_ones(()) * {y}", "torch.ones({x}.shape, device={x}.device) - {y}"),
+    *("torch.zeros_like({x}) + {n}", "{x}.new_ones(()) * {y}", ONES + " - {y}"),
     *("{x}.double().sin().float()", "g.bfloat16().float() - {x}", "g.half().to(torch.float32) + {x}"),
     *("{x} * c.each", "torch.where(c.flag, {x}, {y})", "c.each.sqrt() + {x}", "{x} * (c.t > 2)"),
 ]
