@@ -144,7 +144,7 @@ def _as_tensor(values: tuple[float, ...], dtype: torch.dtype, device: torch.devi
 
 @functools.cache
 def _compiles_faithfully(program: Program) -> bool:
-    """Tells whether it is free of casts that round, which Inductor drops, and takes its numbers as tensors."""
+    """Tells whether a kernel takes its numbers as tensors, and has no cast or copy that Inductor would drop."""
     *nodes, _ = program.device.graph.nodes
     if any(
         getattr(node.meta["dtype"], "is_floating_point", False) and node.meta["dtype"].itemsize < 4 for node in nodes
