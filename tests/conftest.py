@@ -1,6 +1,8 @@
+import gc
 import importlib.util
 import logging
 import os
+import runpy
 import sys
 import tempfile
 from unittest import mock
@@ -8,6 +10,10 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import settings
+
+_STARTUP = os.path.join(os.path.dirname(__file__), "support", "startup")
+runpy.run_path(os.path.join(_STARTUP, "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, os.environ.get("PYTHONPATH"))))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,6 +37,10 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {module}, as in `make test-hosts`"))
         if item.get_closest_marker("slurm") and "OPTIM_TEST_CLUSTER" not in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the cluster that `make test-slurm` starts"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Lightning and NeMo ask for full collections, which would walk all that was imported
 
 
 def pytest_unconfigure():

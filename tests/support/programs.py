@@ -11,7 +11,10 @@ ROOT = Path(__file__).parents[2]
 
 
 def command(*arguments, succeeds=True, env=None, cwd=None):
+    """A PYTHONPATH in `env` adds to that of the tests."""
     environment = os.environ | {"COLUMNS": "400"} | (env or {})
+    if env and "PYTHONPATH" in env:
+        environment["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
     result = subprocess.run(
         list(map(str, arguments)), capture_output=True, text=True, env=environment, cwd=cwd, timeout=1200
     )
