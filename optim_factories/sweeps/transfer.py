@@ -1,9 +1,10 @@
 """What a sweep says of its best rate on other sizes of the model, and the config to take to a large run."""
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
+from optim_factories.core.groups import GroupSettings
 from optim_factories.core.update import find_optimizer, routes_of
 from optim_factories.preflight.job import SIZES
 from optim_factories.sweeps.results import RATE, Result, mean_and_spread
@@ -16,7 +17,7 @@ def size_of(run: Result) -> tuple[int, ...]:
 
 
 def conclusions(seeds: list[list[Result]]) -> list[str]:
-    """`seeds` has each setting's runs, the best of each size first."""
+    """Says how the best rate moved, and what to take to a large run. `seeds` is ranked within each size."""
     finished = [runs[0] for runs in seeds if mean_and_spread(runs)[0] is not None and size_of(runs[0])[0]]
     tried: dict[str, dict[tuple, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for run in finished:
@@ -28,16 +29,23 @@ def conclusions(seeds: list[list[Result]]) -> list[str]:
     winner = next((run for run in finished if size_of(run) == size), None)  # it may have had no second rate
     if any(run is winner for run in bests) and winner and (line := _config_line(winner)):
         lines.append(f'For the large run: "optim={line}"')
+        if left_out := _left_out(winner):
+            lines[-1] += f"\nThe sweep also set {', '.join(left_out)}, which that line leaves out."
     return lines
+
+
+def _left_out(run: Result) -> list[str]:
+    """Names the run's schedule and group options, where they are not the defaults."""
+    defaults = json.loads(json.dumps({"lr_scheduler": "flat"} | vars(GroupSettings())))
+    return [name for name, default in defaults.items() if run.settings.get(name, default) != default]
 
 
 def _movement(bests: list[Result]) -> str:
     rates = [run.settings[RATE] for run in bests]
     name = " ".join(word for word in bests[0].family.split() if word.partition("=")[0] not in SIZES)
     sizes = ("width {}, depth {}" if len({size_of(run)[1] for run in bests}) > 1 else "width {}").format
-    verdict = (
-        "stayed" if math.isclose(min(rates), max(rates)) else f"moved by a factor of {max(rates) / min(rates):.3g}"
-    )
+    factor = max(rates) / min(rates)
+    verdict = "stayed" if math.isclose(factor, 1) else f"moved by a factor of {factor:.3g}"
     shown = ", ".join(f"{rate:g} at {sizes(*size_of(run))}" for rate, run in zip(rates, bests, strict=True))
     return f"{name}: the best rate {verdict} ({shown})."
 
@@ -57,9 +65,5 @@ def _config_line(run: Result) -> str | None:
         if value != getattr(defaults, name) and name != "model_width"
     }
     options |= {"clip_grad": run.settings["clip_grad"]} if run.settings.get("clip_grad") else {}
-    return f"{cls.name}({','.join(_shown(options))})"
-
-
-def _shown(options: dict[str, object]) -> Iterator[str]:
-    for name, value in options.items():
-        yield f"{name}={value!r}".replace(" ", "")
+    arguments = ",".join(f"{name}={value!r}" for name, value in options.items())
+    return f"{cls.name}({arguments})".replace(" ", "")

@@ -40,6 +40,7 @@ class RunFolder:
         self._metrics = Table(self.metrics, COLUMNS, self._foreign, _RELEASED_COLUMNS)
         self.health = Table(self.path / "health.csv", ("step", "name", *FIGURES), self._foreign)
         self.average = Table(self.path / "average.csv", ("step", "val_loss"), self._foreign)
+        self._tables = (self._metrics, self.health, self.average)
         self._record, self._checkpoints = self.path / "run.json", self.path / "checkpoints"
 
     def refusal(self, remedy: str) -> OptimConfigError:
@@ -66,7 +67,7 @@ class RunFolder:
         )
 
     def record(self) -> dict[str, Any]:
-        """The run's status and settings. Empty in a new folder, and in one from format 1's release."""
+        """Returns the run's status and settings. They are empty in a new folder, and in one from format 1's release."""
         try:
             content = json.loads(self._text(self._record) or json.dumps(_MARK))
         except (ValueError, RecursionError):
@@ -84,8 +85,12 @@ class RunFolder:
     def rows(self) -> list[Row]:
         return self._metrics.rows()
 
-    def write_rows(self, rows: list[Row]) -> None:
-        self._metrics.write(rows)
+    def take_rows(self, history: "RunFolder", before: int) -> None:
+        """Replaces its tables with the earlier rows of the run that it goes on from, which may be its own."""
+        for own, source in zip(self._tables, history._tables, strict=True):
+            rows = [row for row in source.rows() if int(row["step"]) < before] if history.is_a_run() else []
+            if rows or own is self._metrics or own.path.exists():
+                own.write(rows)
 
     def add_row(self, values: dict[str, float]) -> None:
         shown = {name: repr(value) if name in ("step", "lr") else f"{value:.9g}" for name, value in values.items()}
@@ -110,7 +115,7 @@ class RunFolder:
         return None
 
     def drop_old_checkpoints(self, step: int) -> None:
-        """Those that a launch was told to keep stay, whatever later launches are told."""
+        """Deletes all but the latest checkpoints and those that any launch was told to keep."""
         kept, older = self.record().get("kept", []), [at for at in self.checkpoints() if at <= step]
         for at in older[:-_CHECKPOINTS_KEPT]:
             if at not in kept:
@@ -120,21 +125,17 @@ class RunFolder:
         if re.search("[\udc80-\udcff]", str(self.path)):
             raise self.refusal("its name is not UTF-8, which the model's writer needs; rename it")
         self.record()
-        self.rows()
-        self.health.rows()
-        self.average.rows()
+        for table in self._tables:
+            table.rows()
         for folder in (self._checkpoints, self.path / "tensorboard"):
             if os.path.lexists(folder) and not folder.is_dir():
                 raise self._foreign(folder)
-        if (
-            os.path.lexists(self.model)
-            and not self.checkpoints()
-            and not (self.model.is_dir() and not os.listdir(self.model))
-        ):
+        is_empty = self.model.is_dir() and not os.listdir(self.model)
+        if os.path.lexists(self.model) and not (is_empty or self.checkpoints()):
             raise self.refusal("it holds a model and no checkpoint to resume from; use another folder")
 
     def prepare(self) -> None:
-        """Once nothing can refuse the launch any more."""
+        """Clears away unfinished files. Call it once nothing can refuse the launch any more."""
         self._checkpoints.mkdir(exist_ok=True)
         for folder in (self.path, self._checkpoints):
             for name in os.listdir(folder):
@@ -142,7 +143,7 @@ class RunFolder:
                     remove(folder / name)
 
     def save_model(self, write: Callable[[Path], None], name: str = "model") -> None:
-        """A model that this run did not write, or that was edited since, is moved aside."""
+        """Writes the model. One that this run did not write, or that was edited since, is moved aside."""
         path = self.path / name
         with replacing(path) as unfinished:
             write(unfinished)
@@ -159,7 +160,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def owned(self) -> Iterator[None]:
-        """The system frees the lock when its process dies, so a killed run never blocks the next."""
+        """Locks the folder. The system frees the lock when its process dies, so a killed run never blocks the next."""
         lock = self.path / _LOCK
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -43,12 +43,7 @@ class Records(pl.Callback):
         if not trainer.is_global_zero:
             return
         folder.prepare()
-        folder.write_rows(self._start.rows_before(step))
-        history = self._start.history
-        for table, source in ((folder.health, history.health), (folder.average, history.average)):
-            rows = [row for row in source.rows() if int(row["step"]) < step] if history.is_a_run() else []
-            if rows or table.path.exists():
-                table.write(rows)
+        folder.take_rows(self._start.history, before=step)
         record = folder.record()
         old = record.get("settings", self._settings) if step and not self._start.branches else self._settings
         changed = changed_names(old, self._settings)
@@ -98,12 +93,11 @@ class Records(pl.Callback):
             pl_module.log("val_loss", row["val_loss"], prog_bar=True)
         if trainer.is_global_zero:
             self._folder.add_row(row)
-        for name in row.keys() - {"step"} if self._board else ():
-            self._board.add_scalar(name, row[name], row["step"])
+        if self._board:
+            for name in row.keys() - {"step"}:
+                self._board.add_scalar(name, row[name], row["step"])
         is_guarded = monitor is not None and skips_updates(monitor.options)  # it stops the run itself, if need be
-        self._check_finite(
-            {key: row[key] for key in row.keys() & {"step", "val_loss"}} if is_guarded else row, pl_module
-        )
+        self._check_finite(row, ("val_loss",) if is_guarded else ("val_loss", "train_loss", "grad_norm"), pl_module)
         keep = bool(job.keep_every) and done % (job.keep_every or 1) == 0
         if keep or stops or done % job.checkpoint_every == 0 or done == job.max_steps:
             self._save(trainer, pl_module, keep)
@@ -118,14 +112,13 @@ class Records(pl.Callback):
             if trainer.is_global_zero:
                 self._folder.average.add([{"step": trainer.global_step - 1, "val_loss": loss}])
 
-    def _check_finite(self, row: dict[str, float], model: Any) -> None:
-        """In fp16 an overflow only skips its update. That is hopeless if no lower loss scale can cure it."""
-        bad = [name for name in ("val_loss", "train_loss", "grad_norm") if not math.isfinite(row.get(name, 0))]
+    def _check_finite(self, row: dict[str, float], names: tuple[str, ...], model: Any) -> None:
+        """Stops the run if one of these figures is not finite. In fp16, only if no lower loss scale can cure that."""
+        bad = [name for name in names if not math.isfinite(row.get(name, 0))]
         if model.scaler:
             self._skipped = self._skipped + 1 if bad else 0
-            self._hopeless = (
-                self._hopeless + 1 if "train_loss" in bad or (bad and model.scaler.is_at_its_lowest()) else 0
-            )
+            is_beyond_scaling = "train_loss" in bad or (bad and model.scaler.is_at_its_lowest())
+            self._hopeless = self._hopeless + 1 if is_beyond_scaling else 0
             if self._skipped == self._job.max_steps:
                 warn_once("Every update overflowed and was skipped, so nothing was learned; lower initial_loss_scale.")
             if "val_loss" not in bad and self._hopeless < min(_HOPELESS_UPDATES, self._job.max_steps):

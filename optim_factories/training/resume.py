@@ -14,11 +14,11 @@ from optim_factories.core.files import absolute, replacing
 from optim_factories.core.log import log_resume_changes, logger
 from optim_factories.preflight.job import SIZES, Job
 from optim_factories.runtime.checkpoint import START_AFRESH
-from optim_factories.training.folder import Row, RunFolder, source_of
+from optim_factories.training.folder import RunFolder, source_of
 
 
 class PlainFiles(TorchCheckpointIO):
-    """Lightning's own reads a path as a URL or a pattern, and writes through the temporary folder."""
+    """Checkpoints as plain files. Lightning reads a path as a URL or pattern, and writes via the temporary folder."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: object = None) -> None:
         with replacing(Path(path)) as unfinished, unfinished.open("wb") as file:
@@ -36,7 +36,7 @@ class PlainFiles(TorchCheckpointIO):
 
 
 class Start(pl.Callback):
-    """A run's own checkpoint comes first, so that the command that made a branch also resumes it."""
+    """Picks the checkpoint to start from. A run's own comes first, so the command that made a branch resumes it."""
 
     def __init__(self, job: Job, folder: RunFolder, data_checksum: str) -> None:
         self._job, self.history, self._data_checksum = job, folder, data_checksum
@@ -50,9 +50,6 @@ class Start(pl.Callback):
         if self.checkpoint:
             logger.info("%s from %s.", "Branching" if self.branches else "Resuming", self.checkpoint)
 
-    def rows_before(self, step: int) -> list[Row]:
-        return [row for row in self.history.rows() if int(row["step"]) < step] if self.history.is_a_run() else []
-
     def _facts(self, model: Any) -> dict[str, Any]:
         names = ("model", "data", "batch_size", "seq_length", "precision", "seed", *SIZES)
         checksums = {"model's checksum": model.start_checksum, "data's checksum": self._data_checksum}
@@ -63,16 +60,14 @@ class Start(pl.Callback):
 
     def check_fits(self, model: Any, checkpoint: dict[str, Any]) -> None:
         saved, facts, job = checkpoint["job"], self._facts(model), self._job
-        shapes, saved_shapes = (
-            {k: v.shape for k, v in s.items()} for s in (model.state_dict(), checkpoint["state_dict"])
-        )
+        shapes = {name: value.shape for name, value in model.state_dict().items()}
+        saved_shapes = {name: value.shape for name, value in checkpoint["state_dict"].items()}
         if shapes != saved_shapes or not _same_start(saved, facts):
             held = f"model={saved.get('model')!r} with seq_length={saved.get('seq_length')}"
             held += "".join(f", {name}={saved[name]}" for name in SIZES if saved.get(name, facts[name]) != facts[name])
-            changed = ", and its weights were others then" * (
-                saved.get("model") == job.model and shapes == saved_shapes
-            )
-            raise refusal("model", job.model, f"the checkpoint began from {held}{changed}; {START_AFRESH}")
+            if saved.get("model") == job.model and shapes == saved_shapes:
+                held += ", and its weights were others then"
+            raise refusal("model", job.model, f"the checkpoint began from {held}; {START_AFRESH}")
         if not self.branches and self._source not in (None, saved.get("resume_from")):
             raise refusal("resume_from", job.resume_from, "out_dir holds a run that began elsewhere; use a new out_dir")
         if (step := checkpoint["global_step"]) >= job.max_steps:

@@ -11,14 +11,17 @@ from typer.testing import CliRunner
 
 import optim_factories as of
 from optim_factories.cli import app
+from optim_factories.core.calls import read_call
+from optim_factories.core.errors import Report
+from optim_factories.preflight.job import resolve_job
 from optim_factories.training.folder import RunFolder
+from optim_factories.training.settings import settings_of
 
 
 def write_run(root, optimizer, lr, loss, seed=0, status="done", **settings):
     folder = RunFolder(root / f"{optimizer}-{lr}-{seed}-{len(settings)}")
     job = dict.fromkeys(("model", "data", "max_steps", "batch_size", "seq_length", "precision", "resume_from"), 2)
     with folder.owned():
-        folder.write_rows([])
         for step, value in enumerate((5.0, loss)):
             folder.add_row({"step": step, "lr": lr, "train_loss": value, "val_loss": value})
         folder.note(
@@ -59,6 +62,24 @@ def test_sizes_rank_apart_and_the_line_for_the_large_run_is_a_config(best, verdi
     shown = json.loads(CliRunner().invoke(app, ["explain", line, "--json"]).stdout)["settings"]
     wanted = {"lr": best, "base_width": 128, "betas": [0.9, 0.95], "weight_decay": 0.1, "clip_grad": 1.0}
     assert wanted.items() < shown.items()
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({}, []),
+        ({"lr_scheduler": of.linear()}, ["lr_scheduler"]),
+        ({"no_decay": "embeddings", "param_rules": [of.param_rule("*", lr_mult=2)]}, ["no_decay, param_rules"]),
+    ],
+)
+def test_what_the_line_leaves_out_is_named(tmp_path, options, named):
+    job = resolve_job(read_call(of.train), Report())
+    for lr in (1e-3, 2e-3):
+        recorded = settings_of(job, of.adamw(lr=lr, **options), "data") | {"max_steps": 2}
+        del recorded["optimizer"]
+        write_run(tmp_path, "adamw", lr, lr, **recorded)
+    text = command(tmp_path).stdout
+    assert "large run" in text and re.findall("also set (.*), which that line leaves out", text) == named
 
 
 def test_no_line_is_given_for_an_optimizer_with_no_rule(tmp_path):
