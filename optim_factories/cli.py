@@ -105,9 +105,10 @@ def explain_configs(
     if as_json:
         objects = [explanation.to_dict() for _, explanation in explained]
         print(json.dumps(objects if len(objects) > 1 else objects[0], indent=2, default=str))
+    elif len(explained) > 1:
+        _print("\n\n".join(f"== {label}\n{explanation}" for label, explanation in explained))
     else:
-        titled = (f"== {label}\n" * (len(explained) > 1) + str(explanation) for label, explanation in explained)
-        _print("\n\n".join(titled))
+        _print(str(explained[0][1]))
 
 
 @app.command("check")
@@ -121,8 +122,7 @@ def check_configs(
 ) -> None:
     """Report every problem at once, and exit with 1 if there is any."""
     for each in _checked(arguments, files, max_steps, model, factory, command):
-        for warning in each.report.warnings:
-            print(f"warning: {warning}", file=sys.stderr)
+        _print_warnings(each.report.warnings)
         print(f"ok: {each.label}")
 
 
@@ -177,9 +177,14 @@ def compare_folders(
 
 
 def _print_comparison(comparison: Comparison, as_json: bool) -> None:
-    for warning in comparison.warnings if as_json else ():
-        print(f"warning: {warning}", file=sys.stderr)
+    if as_json:
+        _print_warnings(comparison.warnings)
     _print(json.dumps(comparison.to_list(), indent=2) if as_json else str(comparison))
+
+
+def _print_warnings(warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 def _print(text: str) -> None:
@@ -203,14 +208,13 @@ def _checked(
             if each.optim is not None:
                 inspect_config(each.subject, each.max_steps, each.report)
             if model and not each.report.problems:
-                for warning in explain(each.subject, model, each.max_steps or None).warnings:
-                    each.report.warn(warning)
+                each.report.warn(*explain(each.subject, model, each.max_steps or None).warnings)
+        place = f"in {each.label}: " if len(configs) > 1 else ""
         for problem in each.report.problems:
-            print(f"error: {f'in {each.label}: ' * (len(configs) > 1)}{problem}", file=sys.stderr)
+            print(f"error: {place}{problem}", file=sys.stderr)
     if any(each.report.problems for each in configs):
         for each in configs:
-            for warning in each.report.warnings:
-                print(f"warning: {warning}", file=sys.stderr)
+            _print_warnings(each.report.warnings)
         raise typer.Exit(1)
     return configs
 

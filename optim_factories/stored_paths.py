@@ -12,7 +12,7 @@ from optim_factories.schedules.phases import Phase
 
 
 class ReleasedOptimizer:
-    """Format 1 had a class per backend. This becomes today's, once the state says which."""
+    """Unpickles one of format 1's classes, which had one per backend, and becomes today's."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from optim_factories.runtime.create import revive

@@ -11,7 +11,7 @@ _CONDITIONS = ("no_weight_decay_cond", "scale_lr_cond", "lr_mult")
 
 
 def setup_optimizer(model: object, config: object, create: Callable[..., object]) -> Any:
-    """NeMo's own set-up, around the optimizer that `create` makes. NeMo passes three arguments that 0.16 dropped."""
+    """Runs NeMo's set-up around the optimizer that `create` makes, without three arguments that 0.16 dropped."""
 
     def without_conditions(*args: object, **options: object) -> object:
         return create(*args, **{name: value for name, value in options.items() if name not in _CONDITIONS})

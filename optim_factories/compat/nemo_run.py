@@ -42,7 +42,7 @@ def setup_without_a_container(setup_lines: str | None) -> str | None:
 
 @functools.cache
 def _always_asks_for_pyxis() -> bool:
-    """NeMo-Run 0.6 to 0.8 hand pyxis's flags to every srun, so a job with no image would fail."""
+    """Tells whether every srun gets pyxis's flags, as in NeMo-Run 0.6 to 0.8, where a job with no image would fail."""
     executor = run.SlurmExecutor(account="account", tunnel=run.LocalTunnel(job_dir="/jobs"))
     executor.assign("experiment", "/jobs/experiment", "task", "task")
     request = SlurmBatchRequest(

@@ -5,5 +5,5 @@ from transformers import PretrainedConfig
 
 
 def dtype_argument(dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """For `from_pretrained`, which renamed it together with the config's attribute."""
+    """Returns the dtype under the name that this release's `from_pretrained` takes."""
     return {"dtype" if hasattr(PretrainedConfig(), "dtype") else "torch_dtype": dtype}

@@ -15,7 +15,7 @@ _CONTAINERS = "use a NeMo container from 25.09 to 26.02"
 
 
 def release_of(name: str) -> tuple[int, ...]:
-    """Without any pre-release suffix, since the containers' torch 2.8.0a0 is a 2.8. Empty if it is not installed."""
+    """Returns the installed version, or () for none. It drops suffixes, since a container's torch 2.8.0a0 is a 2.8."""
     try:
         return Version(metadata.version(name)).release
     except metadata.PackageNotFoundError:
@@ -37,9 +37,11 @@ def require_trainer(name: str) -> None:
 
 
 def check_for_nemo(report: Report, *, megatron: bool) -> None:
-    """What NeMo's optimizer modules need, and with `megatron` what MegatronStrategy needs too."""
-    for name in ("torch", "nemo_toolkit", *["megatron-core"] * megatron):
-        check_age(name, report)
+    """Reports installed libraries that NeMo's optimizer modules, or with `megatron` MegatronStrategy, cannot use."""
+    check_age("torch", report)
+    check_age("nemo_toolkit", report)
+    if megatron:
+        check_age("megatron-core", report)
     if not _has_nemo_2():
         remedy = f"install 'nemo_toolkit[core]>=2.5,<2.8' or {_CONTAINERS}; of.build needs no NeMo"
         _refuse("nemo_toolkit", f"this needs nemo.lightning, which only NeMo 2 has; {remedy}", report)
@@ -59,20 +61,19 @@ def check_for_nemos_own_megatron_module(report: Report) -> None:
 
 
 def require_nemo(*, megatron: bool) -> None:
-    """Call it on the worker, before NeMo is imported: the versions there are the ones that count."""
+    """Refuses libraries that cannot run the job. Call it on the worker, before NeMo is imported."""
     report = Report()
     check_for_nemo(report, megatron=megatron)
     report.raise_problems()
 
 
 def optional_library(name: str, purpose: str, requirement: str | None = None) -> ModuleType:
-    """A dependency that an install with --no-deps may lack."""
+    """Imports a dependency that an install with --no-deps may lack, or says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise refusal(
-            f"installed {name}", None, f"{purpose} need it; run `pip install {requirement or name}` ({error})"
-        ) from None
+        remedy = f"{purpose} need it; run `pip install {requirement or name}` ({error})"
+        raise refusal(f"installed {name}", None, remedy) from None
 
 
 def _refuse(name: str, remedy: str, report: Report) -> None:

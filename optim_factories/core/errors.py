@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from optim_factories.core.log import logger
 
-_LONGEST_VALUE = 200
+_LONGEST_VALUE, _LONGEST_CAUSE = 200, 600
 
 
 def shown(value: object) -> str:
@@ -16,6 +16,14 @@ def shown(value: object) -> str:
     except (ValueError, RecursionError):  # Python refuses to print an integer of over 4,300 digits
         return f"<a huge {type(value).__name__}>"
     return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+
+
+def cause_of(error: BaseException) -> str:
+    """Returns another library's exception on one line. Of a long message it keeps both ends."""
+    text, end = " ".join(str(error).split()), _LONGEST_CAUSE // 2
+    if len(text) > _LONGEST_CAUSE:
+        text = f"{text[:end]} ... {text[-end:]}"
+    return f"{type(error).__name__}: {text}"
 
 
 @dataclass(frozen=True)
@@ -56,9 +64,8 @@ class Report:
     def error(self, field: str, value: object, remedy: str) -> None:
         self.problems.append(Problem(field, value, remedy))
 
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
+    def warn(self, *messages: str) -> None:
+        self.warnings[:] = dict.fromkeys((*self.warnings, *messages))
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from optim_factories.core.checks import (
     check_fields,
     checks_of,
 )
-from optim_factories.core.errors import Report, refusal, suggest
+from optim_factories.core.errors import Report, cause_of, refusal, suggest
 from optim_factories.core.settings import PREFIX, OptimizerSettings
 from optim_factories.core.update import Skipping, shared_options, skipping_problems
 
@@ -39,7 +39,7 @@ class External(Skipping):
             found: Any = pydoc.locate(self.target.replace(":", "."))
             cause = "there is no such module or name"
         except pydoc.ErrorDuringImport as error:
-            found, cause = None, f"{type(error.value).__name__}: {error.value}"
+            found, cause = None, cause_of(error.value or error)
         if found is None:
             raise refusal(PREFIX + "target", self.target, f"it cannot be imported ({cause}); install it, or correct it")
         return found

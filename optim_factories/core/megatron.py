@@ -117,8 +117,3 @@ def check_against_plugin(options: Mapping[str, Any], plugin: Mapping[str, Any], 
         if options.get(key, default) not in (default, plugin[key]):
             remedy = f"the precision plugin would overwrite it with {plugin[key]}; set trainer.plugins.fp16_{key}"
             report.error(PREFIX + key, options[key], remedy)
-
-
-def warn_of_no_clipping(limit: float | None, report: Report) -> None:
-    if limit is None:
-        report.warn("clip_grad is not set, so gradients are not clipped. NeMo's recipes clip at 1: set clip_grad=1.")

@@ -56,7 +56,8 @@ def options_in_kernel(update: Update) -> Values:
 def shared_problems(update: Update) -> Iterator[tuple[str, str]]:
     """Yields (option, remedy) for each shared option that does not fit the update's other options."""
     options = shared_options(update)
-    for name in options_in_kernel(update) if options and update.library_kernel() else ():
+    missing_from_library = options_in_kernel(update) if options and update.library_kernel() else {}
+    for name in missing_from_library:
         if update.backend != "torch":
             yield name, f"the kernel of backend {update.backend!r} lacks it; use an optimizer with backend='torch'"
         elif update.fused or update.capturable:

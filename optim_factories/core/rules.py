@@ -1,7 +1,7 @@
 """The update that a `param_rule` asks for with `optimizer` and `options`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from optim_factories.core.checks import Values, check_fields, checks_of
 from optim_factories.core.errors import Report, suggest
@@ -53,10 +53,8 @@ def _base_of(rule: ParamRule, main: Update, prefix: str, report: Report) -> Upda
     """Returns the rule's optimizer with what it inherits."""
     if rule.optimizer in (None, main.name):
         return main
-    if (cls := find_optimizer(str(rule.optimizer))) is None:
-        report.error(
-            prefix + "optimizer", rule.optimizer, f"a rule cannot use it; {suggest(str(rule.optimizer), OPTIMIZERS)}"
-        )
+    if (cls := find_optimizer(name := str(rule.optimizer))) is None:
+        report.error(prefix + "optimizer", name, f"a rule cannot use it; {suggest(name, OPTIMIZERS)}")
         return None
     inherited = shared_options(main)
     inherited |= {"master_weights": True} if main.master_weights else {}
@@ -66,20 +64,14 @@ def _base_of(rule: ParamRule, main: Update, prefix: str, report: Report) -> Upda
 
 def _checked_options(base: Update, options: Values, prefix: str, report: Report) -> Values:
     cls, betas = type(base), base.beta_names()
-    whole_model = {route.option for route in routes_of(base)} | {*OF_THE_RUN, "base_width", "model_width"} & {
-        *shared_names(cls)
-    }
-    whole_model |= {
-        name for name, field in cls.__dataclass_fields__.items() if not field.metadata.get("in_groups", True)
-    }
+    whole_model = {route.option for route in routes_of(base)}
+    whole_model |= {*OF_THE_RUN, "base_width", "model_width"}.intersection(shared_names(cls))
+    whole_model |= {each.name for each in fields(cls) if not each.metadata.get("in_groups", True)}
     refused = _SET_ELSEWHERE | dict.fromkeys(whole_model, "it is about the whole model; set it on the optimizer")
     offered = {*cls.offered_options(), *(["betas"] if betas else [])} - refused.keys()
     for name in options.keys() - offered:
-        report.error(
-            prefix + name,
-            options[name],
-            refused.get(name) or f"{base.name} has no such option; {suggest(name, offered)}",
-        )
+        remedy = refused.get(name) or f"{base.name} has no such option; {suggest(name, offered)}"
+        report.error(prefix + name, options[name], remedy)
     given = {name: value for name, value in options.items() if name in offered}
     values = check_fields(given, prefix, report, {**checks_of(cls), **BETAS_CHECK})
     if "betas" in values and len(values["betas"]) != len(betas):

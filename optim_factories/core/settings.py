@@ -96,7 +96,8 @@ def resolve_options(call: Call, report: Report) -> OptimizerSettings:
     singles, given = cls.beta_names(), dict(call.arguments)
     # A config holds its betas in one spelling and leaves the other None, as an override.
     singles_override = "betas" in given and inspect.signature(call.target).parameters["betas"].default is not None
-    for name in singles if singles_override else ("betas",):
+    overrides = singles if singles_override else ("betas",)
+    for name in overrides:
         if name in given and given[name] is None:
             del given[name]
     values = check_fields(given, PREFIX, report, {**checks_of(cls), **BETAS_CHECK})

@@ -71,6 +71,11 @@ def _component(key: str, path: str, section: str | None) -> Any:
     return content[section] if section else content.get(key.rpartition(".")[2], content)
 
 
+def from_file(path: str) -> list[Assignment]:
+    """Returns the assignments in a task's file. What the file says of the task's own target is left out."""
+    return [each for each in from_mapping(read_file(path)) if each.key]
+
+
 def from_mapping(content: object, key: str = "") -> list[Assignment]:
     if not isinstance(content, dict) or key.endswith(("env_vars", "optimizer_fn.options")):
         return [Assignment(key, _finished(content, key))]
@@ -97,16 +102,13 @@ def _check_once(keys: list[Any], field: str) -> None:
 
 
 def _check_selector(content: dict, key: str) -> None:
-    """A mistyped `_factory_` would be passed over like a comment, and the section would keep its default."""
+    """Refuses a mistyped `_factory_`, which would pass for a comment and leave the section at its default."""
     for name in map(str, content):
         is_near = name.strip("_*") in ("factory", "target") and name.startswith(("_", "*"))
         is_guess = key.rpartition(".")[2] in ("optim", "lr_scheduler") and name in ("factory", "name", "type")
         if is_near or is_guess:
-            raise refusal(
-                f"{key}.{name}".lstrip("."),
-                content[name],
-                f"the key that selects it is `_factory_`, as in `_factory_: {content[name]}`",
-            )
+            remedy = f"the key that selects it is `_factory_`, as in `_factory_: {content[name]}`"
+            raise refusal(f"{key}.{name}".lstrip("."), content[name], remedy)
 
 
 def _finished(value: object, key: str) -> object:
@@ -132,7 +134,7 @@ def _finished(value: object, key: str) -> object:
 
 
 def apply(root: run.Config, assignments: list[Assignment], report: Report) -> None:
-    """Values are checked later, by `validate`, so that one bad value does not hide the rest."""
+    """Sets the values. `validate` checks them later, so that one bad value does not hide the rest."""
     failed: list[str] = []
     with gathering_problems(report):
         for assignment in assignments:
@@ -145,7 +147,7 @@ def apply(root: run.Config, assignments: list[Assignment], report: Report) -> No
 
 
 def _run_options(executor: Optional[run.Executor] = None) -> None:
-    """The `run.` arguments that are read here."""
+    """Declares the `run.` arguments that are read here."""
 
 
 def apply_with_executor(task: run.Partial, assignments: list[Assignment], report: Report) -> run.Config | None:
@@ -209,7 +211,7 @@ def _parse_with_nemo_run(owner: run.Config, name: str, assignment: Assignment, f
 
 
 def _check_literal(assignment: Assignment, old: object, field: str) -> None:
-    """NeMo-Run would evaluate a comprehension, or repeat a list, however large the result."""
+    """Refuses an expression, which NeMo-Run would evaluate however large the result."""
     text = assignment.value
     if assignment.operator == "*=" and not isinstance(old, (int, float)):
         raise refusal(field, text, "*= is for numbers; write the whole value out")
@@ -258,7 +260,7 @@ def _call(text: str, name: str, field: str, report: Report) -> object:
 
 
 def split_at_commas(text: str) -> list[str]:
-    """At the commas outside brackets and quotes."""
+    """Splits text at the commas outside brackets and quotes."""
     parts, depth = [""], 0
     for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))

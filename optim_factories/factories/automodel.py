@@ -6,7 +6,7 @@ from optim_factories.hosts.automodel import Adapter
 
 
 class AutoModelOptimizer(Adapter):
-    """`optim` is a factory's call, a config file's path, or what such a file has under `optim`."""
+    """Our optimizer in AutoModel's YAML. `optim` is a factory's call, a file's path, or that file's `optim` section."""
 
     def __init__(self, optim: object = None, **others: object) -> None:
         report = Report()

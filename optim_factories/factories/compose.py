@@ -29,7 +29,7 @@ class SharedOptions(TypedDict, total=False):
 
 
 def shared_parameters(**defaults: object) -> list[inspect.Parameter]:
-    """The parser needs every argument spelled out."""
+    """Returns the shared options as a signature's parameters, since NeMo-Run's parser needs each spelled out."""
     root = inspect.signature(modules.pytorch_optimizer_module).parameters
     return [
         root[name].replace(kind=inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name, root[name].default))

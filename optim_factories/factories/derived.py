@@ -21,10 +21,8 @@ Factory = Callable[..., run.Config]
 
 
 def where_it_runs(cls: type) -> str:
-    anywhere = issubclass(cls, Update) and not cls.on_host
-    return (EVERYWHERE if anywhere else "DDP, FSDP2") + "; needs a GPU" * (
-        "torch" not in getattr(cls, "backends", ("torch",))
-    )
+    where = EVERYWHERE if issubclass(cls, Update) and not cls.on_host else "DDP, FSDP2"
+    return where if "torch" in getattr(cls, "backends", ("torch",)) else f"{where}; needs a GPU"
 
 
 def derive_optimizer_factory(name: str, target: Callable, leading: list[Parameter], rest: list[Parameter]) -> Factory:

@@ -16,7 +16,7 @@ _BETAS_TARGETS = {vars(target)["definition"]: target for target in (targets.nemo
 
 
 def _as_nemo(config: run.Config[Optim], schedule: run.Config) -> run.Config[Optim]:
-    """Add the schedule, and keep NeMo's decay groups and its `optimizer_fn.betas` path."""
+    """Adds the schedule, and keeps NeMo's decay groups and its `optimizer_fn.betas` path."""
     config.lr_scheduler, config.no_decay = schedule, NEMO_GROUPS
     optimizer_fn = getattr(config, "optimizer_fn", None)
     if optimizer_fn is not None and (target := _BETAS_TARGETS.get(fdl.get_callable(optimizer_fn).definition)):

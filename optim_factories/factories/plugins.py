@@ -12,7 +12,7 @@ from typing import Any
 import catalogue
 
 from optim_factories.core.declarations import MASTER
-from optim_factories.core.errors import refusal
+from optim_factories.core.errors import cause_of, refusal
 from optim_factories.core.log import logger
 from optim_factories.core.registry import Definition, define, name_of
 from optim_factories.core.schedule import Schedule
@@ -116,6 +116,4 @@ def load_plugins() -> None:
                 register: Callable = register_schedule if issubclass(loaded, Schedule) else register_optimizer
                 register(loaded, entry.name)
         except (Exception, SystemExit) as error:
-            logger.warning(
-                "The plugin %s = %s does not load (%s: %s).", entry.name, entry.value, type(error).__name__, error
-            )
+            logger.warning("The plugin %s = %s does not load (%s).", entry.name, entry.value, cause_of(error))

@@ -27,7 +27,7 @@ _LONG_TOML_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*)""" + f"{{{
 
 
 def read_file(path: str | Path) -> dict[str, Any]:
-    """The mapping in a YAML, JSON or TOML file."""
+    """Returns the mapping in a YAML, JSON or TOML file."""
     try:
         with absolute(path).open("rb") as file:
             raw = file.read(LARGEST_FILE + 1)
@@ -67,7 +67,7 @@ def _parse(text: str, suffix: str) -> object:
 
 
 def _parse_yaml(text: str) -> object:
-    """As YAML 1.2, where 1e-4 is a number and 01:00:00 is not."""
+    """Parses the text as YAML 1.2, where 1e-4 is a number and 01:00:00 is not."""
     yaml, depth = optional_library("ruamel.yaml", "YAML files"), 0
     _refuse_line(text, r"^[^#\n'\"]*\xa0", "has a no-break space, which YAML takes for a letter; type a plain space")
     try:
@@ -94,7 +94,7 @@ def check_unique(keys: Iterable[object]) -> Any:
 
 
 def _check_size(content: object) -> None:
-    """Of values or of YAML's nodes, with aliases followed, which can make a small file huge or endless."""
+    """Refuses values or YAML nodes that are huge or endless once their aliases are followed."""
     pending, count, length = [(content, 1)], 0, 0
     while pending:
         value, depth = pending.pop()
@@ -123,7 +123,7 @@ def _check_limits(depth: int, count: int, length: int = 0) -> None:
 
 
 def _interpolated(content: dict[str, Any]) -> dict[str, Any]:
-    """OmegaConf sets no limit of its own, and its oc.create would parse YAML that was not checked."""
+    """Fills in ${...}, with limits that OmegaConf lacks, and without oc.create, which parses unchecked YAML."""
     resolve, spent = Container._resolve_interpolation_from_parse_tree, Counter[str]()
     too_many = ValueError(f"it has more than {MOST_INTERPOLATIONS:,} interpolations, counting those inside others")
     if str(content).count("${") > MOST_INTERPOLATIONS:

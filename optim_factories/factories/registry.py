@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec
@@ -19,6 +18,7 @@ from optim_factories.core.errors import OptimConfigError, Report, refusal
 from optim_factories.core.resolve import resolve
 from optim_factories.core.schedule import Schedule
 from optim_factories.core.settings import resolve_schedule
+from optim_factories.core.stack import is_called_from
 from optim_factories.core.update import Update, shared_names
 from optim_factories.factories.compose import shared_parameters
 from optim_factories.targets import modules, types
@@ -55,7 +55,7 @@ FACTORIES: dict[str, Listed] = {}
 
 @contextlib.contextmanager
 def gathering_problems(report: Report) -> Iterator[None]:
-    """Factories report a bad argument, use its default and leave the other checks to a later `validate`."""
+    """Has factories report a bad argument, use its default, and leave the other checks to a later `validate`."""
     token = _gathering.set(report)
     try:
         yield
@@ -66,7 +66,7 @@ def gathering_problems(report: Report) -> Iterator[None]:
 def register(
     function: Any, kind: str, where: str, namespaces: tuple[str, ...], check_config: ConfigCheck | None
 ) -> Any:
-    """`function` has been through `parseable`."""
+    """Makes a `parseable` function a factory that checks its arguments, and enters it in NeMo-Run's namespaces."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -109,8 +109,8 @@ def _refuse_shared_options(factory: str, unknown: dict[str, object]) -> None:
 
 
 def _show_if_swallowed(name: str, error: OptimConfigError) -> None:
-    """NeMo-Run's parser discards a factory's exception, so the cause has to be printed on the way."""
-    if any(frame.f_globals.get("__name__") == "nemo_run.cli.cli_parser" for frame, _ in traceback.walk_stack(None)):
+    """Prints a factory's error if NeMo-Run's parser is the caller, which would discard it."""
+    if is_called_from("nemo_run.cli.cli_parser"):
         print(f"OptimConfigError in {name}: {error}", file=sys.stderr)
         print("(NeMo-Run reports this below as a parse error.)", file=sys.stderr)
 
@@ -124,8 +124,12 @@ def optimizer_factory(kind: str, where: str, **shared_defaults: object) -> Calla
         if len(parameters) < len(signature.parameters):
             function.__signature__ = signature.replace(parameters=parameters + shared_parameters(**shared_defaults))
         function.checks = vars(modules.pytorch_optimizer_module)["checks"] | function.checks
-        exact_types = [_MEGATRON_NAMESPACE] * ("Megatron" in where) + [_PYTORCH_NAMESPACE] * (where != MEGATRON_ONLY)
-        return register(function, kind, where, (*OPTIM_NAMESPACES, *exact_types), _check_optimizer)
+        namespaces = list(OPTIM_NAMESPACES)
+        if "Megatron" in where:
+            namespaces.append(_MEGATRON_NAMESPACE)
+        if where != MEGATRON_ONLY:
+            namespaces.append(_PYTORCH_NAMESPACE)
+        return register(function, kind, where, tuple(namespaces), _check_optimizer)
 
     return decorate
 
@@ -138,7 +142,7 @@ def config_factory(
     check_config: ConfigCheck | None = None,
     name: str | None = None,
 ) -> Callable[Arguments, run.Config]:
-    """The factory that takes exactly its target's arguments."""
+    """Returns a factory that takes exactly its target's arguments."""
 
     @functools.wraps(target)
     def configure(*args: Arguments.args, **kwargs: Arguments.kwargs) -> run.Config:

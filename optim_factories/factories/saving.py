@@ -30,7 +30,7 @@ def save_config(config: run.Config, path: str | Path) -> None:
 
 
 def _represent_text(representer: Any, text: str) -> object:
-    """NeMo-Run reads YAML 1.1, where more words than in 1.2 are numbers or booleans."""
+    """Quotes any text that YAML 1.1, which NeMo-Run reads, could take for a number or a boolean."""
     return representer.represent_scalar("tag:yaml.org,2002:str", text, None if _PLAIN_WORD.fullmatch(text) else '"')
 
 

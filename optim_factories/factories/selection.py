@@ -15,7 +15,7 @@ from nemo_run.config import get_type_namespace
 from optim_factories.compat.versions import optional_library
 from optim_factories.core.errors import Report, refusal, suggest
 from optim_factories.core.resolve import resolve
-from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping
+from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_file, from_mapping
 from optim_factories.factories.reading import read_file
 from optim_factories.targets.types import Optim
 
@@ -25,7 +25,7 @@ _FILE_NAME = re.compile(r"(?![\w.\[\]]+[-+*/]?=).*\.(ya?ml|json|toml)", re.IGNOR
 
 
 def _selection(optim: Optional[Optim] = None, max_steps: Union[int, float, None] = None) -> None:
-    """What can be set."""
+    """Declares what a command line can set."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Selected:
 
 
 def select(arguments: list[str], files: list[str], recipe: Callable[[], run.Partial] | None = None) -> list[Selected]:
-    """Each file and each `optim=` starts a config, and the overrides after it are its own.
+    """Reads the configs of a command line. Each file or `optim=` starts one, and owns the overrides after it.
 
     Overrides before the first apply to all of them. With `recipe`, each is applied to a new one of those.
     """
@@ -60,12 +60,12 @@ def select(arguments: list[str], files: list[str], recipe: Callable[[], run.Part
 
 
 def load(path: str | os.PathLike) -> run.Config:
-    """The optimizer config in a YAML, JSON or TOML file. It names code to import, so trust it as you would a script."""
+    """Read the optimizer config in a YAML, JSON or TOML file. It names code to import, so trust it like a script."""
     return _checked(_read(os.fspath(path), [], []))
 
 
 def load_section(optim: object) -> run.Config:
-    """From another tool's config, which holds a file's path or what one of our files has under `optim`."""
+    """Reads an entry of another tool's config: a file's path, or what one of our files has under `optim`."""
     if isinstance(optim, str) and is_file_name(optim):
         return load(optim.removeprefix("@"))
     return _checked(_applied(Selected("optim"), from_mapping(optim, "optim")))
@@ -82,7 +82,7 @@ def _checked(selected: Selected) -> run.Config:
 
 def _read(file: str | None, shared: list[str], own: list[str]) -> Selected:
     selected = Selected(" ".join(filter(None, (file, *own))))
-    assignments = _from_file(file, selected.report) if file else []
+    assignments = _optimizer_in(file, selected.report) if file else []
     return _applied(selected, assignments + from_arguments(shared + own, selected.report))
 
 
@@ -91,9 +91,8 @@ def _applied(selected: Selected, assignments: list[Assignment]) -> Selected:
     if any(assignment.key == "optim" for assignment in assignments):
         apply(root, [Assignment("max_steps", a.value) if a.key in _LENGTH_KEYS else a for a in assignments], report)
     elif not report.problems and any(assignment.key.startswith("optim.") for assignment in assignments):
-        report.error(
-            "optim", None, "it has settings but no name; add `_factory_: adamw` to its section, or pass optim=adamw"
-        )
+        remedy = "it has settings but no name; add `_factory_: adamw` to its section, or pass optim=adamw"
+        report.error("optim", None, remedy)
     elif not report.problems:
         remedy = "select one, as in optim=adamw or a file's `_factory_: adamw`, or a recipe, as in --factory llama3_8b"
         report.error("optim", None, remedy)
@@ -102,7 +101,7 @@ def _applied(selected: Selected, assignments: list[Assignment]) -> Selected:
 
 
 def nemo_recipe(factory: str, command: str) -> run.Partial:
-    """As `nemo llm <command> --factory <factory>` makes it."""
+    """Makes a recipe as `nemo llm <command> --factory <factory>` does."""
     llm = optional_library("nemo.collections.llm", "recipes", "'.[llm]'")
     if command not in _COMMANDS:
         raise refusal("--command", command, suggest(command, _COMMANDS))
@@ -118,7 +117,7 @@ def nemo_recipe(factory: str, command: str) -> run.Partial:
 def _read_recipe(recipe: Callable[[], run.Partial], file: str | None, shared: list[str], own: list[str]) -> Selected:
     selected = Selected(" ".join(filter(None, (file, *own))) or "the recipe")
     with selected.report.collecting():
-        assignments = [each for each in from_mapping(read_file(file)) if each.key] if file else []
+        assignments = from_file(file) if file else []
         assignments += from_arguments(shared + own, selected.report)
         root = recipe()
         apply(root, [each for each in assignments if not each.key.startswith("run.")], selected.report)
@@ -131,16 +130,16 @@ def is_file_name(argument: str) -> bool:
 
 
 def _is_a_section(content: dict[str, Any]) -> bool:
-    """Whether the file holds only what others have under `optim`."""
+    """Tells whether the file holds only what others have under `optim`."""
     return "optim" not in content and not content.keys().isdisjoint(("_factory_", "_target_", "optimizer_fn"))
 
 
 def from_job_file(file: str) -> list[Assignment]:
     content = read_file(file)
-    return [each for each in from_mapping(content, "optim" * _is_a_section(content)) if each.key]
+    return from_mapping(content, "optim") if _is_a_section(content) else from_file(file)
 
 
-def _from_file(file: str, report: Report) -> list[Assignment]:
+def _optimizer_in(file: str, report: Report) -> list[Assignment]:
     with report.collecting():
         content = read_file(file)
         if _is_a_section(content):

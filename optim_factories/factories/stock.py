@@ -12,7 +12,7 @@ GROUP_OPTIONS = tuple(name for name in GroupSettings.__annotations__ if name not
 
 
 def adopt(optim: object) -> None:
-    """In place, if it is a config of NeMo's Megatron module. The run stays the same until an option is set."""
+    """Turns a config of NeMo's Megatron module into ours, in place. The run stays the same until an option is set."""
     if not is_config(optim) or (call := read_call(optim)).name != "MegatronOptimizerModule":
         return
     config: run.Config = optim

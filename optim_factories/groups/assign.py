@@ -67,10 +67,11 @@ def assign_roles(
 
 
 def _survey_of(entries: list[Entry], members: Members, places: list[Place], settings: Settings) -> Survey:
-    rules, splits_used = settings.groups.param_rules, set()
+    splits_used, has_splits = set(), any(rule.split for rule in settings.groups.param_rules)
     problems: dict[int, Problem] = {}
-    for entry, role in members if any(rule.split for rule in rules) else ():
-        if (index := split_rule_of(entry, settings)) is None or not (layout := layout_in_run(entry, settings)):
+    for entry, role in members:
+        index = split_rule_of(entry, settings) if has_splits else None
+        if index is None or not (layout := layout_in_run(entry, settings)):
             continue
         # A user's update may take matrices without a route. Ours all have one.
         route = role.route_in(settings)
@@ -112,8 +113,7 @@ def _role_finder(groups: GroupSettings, megatrons_own: bool, under_megatron: boo
 
 def _check_patterns(settings: Settings, survey: Survey, report: Report) -> None:
     report.problems += survey.problems
-    for warning in survey.warnings:
-        report.warn(warning)
+    report.warn(*survey.warnings)
     for index, rule in enumerate(settings.groups.param_rules):
         field, matches = f"param_rules[{index}].pattern", matcher(rule.pattern)
         if not any(map(matches, survey.trainable)):

@@ -13,9 +13,10 @@ def is_flattened(param: Tensor) -> bool:
 
 @contextlib.contextmanager
 def whole_shapes(model: object, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """Inside the block, each parameter has its whole shape and no values. With `dtype`, each trainable one has that."""
+    """Gives each parameter its whole shape and no values inside the block, and each trainable one `dtype` if given."""
     shapes: dict[Tensor, torch.Size] = {}
-    for module in model.modules() if isinstance(model, nn.Module) else ():
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    for module in modules:
         flat = getattr(vars(module).get("_handle"), "flat_param", None)
         if flat is not None and flat._params is not None:  # None without use_orig_params
             shapes.update(zip(flat._params, flat._shapes, strict=True))

@@ -14,7 +14,7 @@ def declared_heads(model: nn.Module) -> list[nn.Module]:
 
 
 def head_entries(model: nn.Module, entries: list[Entry]) -> set[int]:
-    """The ids of the heads' entries: as transformers declares the heads, and by name, or else by position."""
+    """Returns the ids of the heads' entries: those that transformers declares or that are named so, else the last."""
     heads, seen = {id(head) for head in declared_heads(model)}, set()
     for lineage in (lineage for entry in entries if entry.param.ndim > 1 for lineage in entry.lineages):
         in_a_block = False
@@ -36,13 +36,13 @@ def head_entries(model: nn.Module, entries: list[Entry]) -> set[int]:
 
 
 def _is_one_layer(module: nn.Module) -> bool:
-    """A layer by itself, or inside one of PEFT's or torch's wrappers."""
+    """Tells whether it is a single layer, bare or inside one of PEFT's or torch's wrappers."""
     children = module._modules.keys()
     return not children or not children.isdisjoint(("base_layer", "original_module", "parametrizations", "to_wrap"))
 
 
 def _last_layers(module: nn.Module) -> list[nn.Module]:
-    """A head's earlier layers are hidden ones. A list holds several heads, and PEFT keeps several copies of one."""
+    """Returns a head's output layers. A list holds several heads, and PEFT keeps several copies of one."""
     parts = [child for child in module.children() if any(param.ndim > 1 for param in child.parameters())]
     if isinstance(module, (nn.ModuleList, nn.ModuleDict)) or "original_module" in module._modules:
         return [layer for part in parts for layer in _last_layers(part)]

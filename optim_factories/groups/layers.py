@@ -9,6 +9,7 @@ from optim_factories.groups.kinds import Lineage, names_an_embedding
 from optim_factories.groups.parameters import Entry
 
 Path = tuple[str, ...]
+_SINGLE_LAYERS, _BLOCKS = 1, 2
 NO_BLOCKS = (
     "no blocks were found, which are the members of a ModuleList, or of a Sequential of one class; "
     "give each layer its rate with param_rules"
@@ -55,13 +56,13 @@ def _outermost_stack(lineage: Lineage, known: dict[int, int]) -> tuple[Path, int
 
 
 def _likeness_to_a_stack(module: nn.Module) -> int:
-    """2 for a list of blocks, 1 for a list of single layers, and 0 for anything else."""
+    """Ranks a module as a list of blocks, or of single layers. Anything else gets 0."""
     if not isinstance(module, (nn.ModuleList, nn.Sequential)):
         return 0
     members = [child for child in module.children() if next(child.parameters(), None) is not None]
     are_blocks = bool(members) and all(child._modules for child in members)
     if isinstance(module, nn.ModuleList):
-        return 1 + are_blocks
+        return _BLOCKS if are_blocks else _SINGLE_LAYERS
     # FSDP2 gives each module that it shards a class of its own.
     classes = {type(child).__name__.removeprefix("FSDP") for child in members}
-    return 2 * (are_blocks and len(members) > 1 and len(classes) == 1)
+    return _BLOCKS if are_blocks and len(members) > 1 and len(classes) == 1 else 0

@@ -13,7 +13,7 @@ _ONE_EXPERT = r"(experts\.|weight|bias)[\d\[]"
 
 
 def list_globally(chunk: nn.Module) -> list[Entry]:
-    """With layers numbered through the whole model, where each pipeline stage starts from 0."""
+    """Lists a chunk's parameters with the whole model's layer numbers. Each pipeline stage would start from 0."""
 
     def global_number(name: str, child: nn.Module) -> str:
         number = getattr(child, "layer_number", None)

@@ -62,7 +62,7 @@ class Entry:
 
 
 def list_parameters(model: nn.Module, rename: Rename | None = None) -> list[Entry]:
-    """Each parameter once, in the order of `named_parameters`. `rename` may replace a child module's name."""
+    """Lists each parameter once, in the order of `named_parameters`. `rename` may replace a child module's name."""
     entries: dict[int, Entry] = {}
 
     def visit(lineage: Lineage, prefixes: list[str], raw_prefix: str) -> None:
@@ -90,7 +90,9 @@ def list_parameters(model: nn.Module, rename: Rename | None = None) -> list[Entr
                 shown, child_prefixes = "", prefixes
             else:
                 shown = rename(name, child) if rename else name
-                child_prefixes = [f"{prefix}{shown}." for prefix in prefixes] + [""] * (child is sole_child)
+                child_prefixes = [f"{prefix}{shown}." for prefix in prefixes]
+                if child is sole_child:
+                    child_prefixes.append("")
             visit((*lineage, (shown, child)), child_prefixes, f"{raw_prefix}{name}.")
 
     visit((("", model),), [""], "")
@@ -98,6 +100,6 @@ def list_parameters(model: nn.Module, rename: Rename | None = None) -> list[Entr
 
 
 def _sole_child(module: nn.Module) -> nn.Module | None:
-    """The network inside a LightningModule that only wraps one, whose own names then work too."""
+    """Returns the network inside a LightningModule that only wraps one, whose own names then work too."""
     with_parameters = [child for child in module.children() if next(child.parameters(), None) is not None]
     return with_parameters[0] if len(with_parameters) == 1 else None

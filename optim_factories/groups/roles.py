@@ -30,9 +30,8 @@ class Role(NamedTuple):
 
     def optimizer_name(self, settings: Settings) -> str:
         route = self.route_in(settings)
-        return route.name or (
-            route.update.name if self.rule in settings.rule_updates or route.marks else settings.optimizer.name
-        )
+        is_its_own = self.rule in settings.rule_updates or route.marks
+        return route.name or (route.update.name if is_its_own else settings.optimizer.name)
 
     def lr_mult(self, settings: Settings) -> float:
         groups, peak = settings.groups, self.route_in(settings).peak

@@ -9,6 +9,7 @@ from optim_factories.core.resolve import Settings
 from optim_factories.core.update import Update
 from optim_factories.groups.parameters import Entry
 
+_NO_WIDTH = "the model has no config.hidden_size"
 _LORAS_FIRST, _LORAS_SECOND = {"lora_A", "lora_a", "linear_in"}, {"lora_B", "lora_b", "linear_out"}
 
 
@@ -18,18 +19,14 @@ def width_ratio(models: Iterable[nn.Module], settings: Settings, report: Report)
         return 1.0
     configs = [config for model in models for module in model.modules() if (config := getattr(module, "config", None))]
     if any(getattr(config, "use_mup", False) for config in configs):
-        report.error(
-            "optimizer_fn.base_width", base, "Megatron's use_mup scales the rates too; set only one of the two"
-        )
+        report.error("optimizer_fn.base_width", base, "Megatron's use_mup scales the rates too; set only one of them")
     widths = sorted({width for config in configs if type(width := getattr(config, "hidden_size", None)) is int})
     if given := settings.shared.get("model_width"):
         if widths and given not in widths:
             report.warn(f"optimizer_fn.model_width={given} is used, though the model's config says {widths[0]}.")
         return given / base
     if len(widths) != 1:
-        found = (
-            f"the model's configs give the hidden sizes {widths}" if widths else "the model has no config.hidden_size"
-        )
+        found = f"the model's configs give the hidden sizes {widths}" if widths else _NO_WIDTH
         report.error("optimizer_fn.model_width", None, f"base_width needs it, since {found}; set it")
         return 1.0
     return widths[0] / base

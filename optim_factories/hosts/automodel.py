@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from torch.optim import Optimizer
 from optim_factories.core.calls import is_a
 from optim_factories.core.errors import OptimConfigError, Report, refusal
 from optim_factories.core.resolve import Settings
+from optim_factories.core.stack import variables_named
 from optim_factories.hosts.contract import settle_clip, unclipped, warn_of_overrides
 from optim_factories.runtime.assemble import assemble_optimizer, curve_per_update, settings_to_build
 from optim_factories.runtime.folders import state_in_folder
@@ -104,8 +104,8 @@ def _load_optimizer(
 
     is_readable = folder.joinpath(".metadata").is_file() and isinstance(ours[0], ManagedOptimizer)
     with contextlib.ExitStack() as undo:
-        for each in ours if is_readable else ():
-            if saved := state_in_folder(folder, "optim", each):
+        for each in ours:
+            if is_readable and (saved := state_in_folder(folder, "optim", each)):
                 undo.enter_context(each.register_load_state_dict_pre_hook(lambda *_, saved=saved: saved))
                 checkpointer._do_load = load_the_rest
         undo.callback(vars(checkpointer).pop, "_do_load", None)
@@ -114,8 +114,7 @@ def _load_optimizer(
 
 def _calling_recipe() -> Any:
     """Finds the recipe on the stack. It holds the schedule and the clip, and `build` is not given it."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    recipe: Any = next((caller for caller in callers if is_a(caller, "BaseRecipe")), None)
+    recipe: Any = next((caller for caller in variables_named("self") if is_a(caller, "BaseRecipe")), None)
     if not hasattr(recipe, "max_grad_norm") or not is_a(recipe.cfg, "RecipeConfig"):
         raise _other_recipe(type(recipe).__name__)
     return recipe
@@ -162,7 +161,7 @@ _ENDLESS = 2**63 - 1  # the max_steps of a run that was given none
 
 
 class _Scheduler(OptimizerParamScheduler):
-    """AutoModel saves only a subclass of its own, and loads only if the keys are those that were saved."""
+    """Our schedule as a subclass of AutoModel's scheduler, which alone it saves. Its one key fits any checkpoint."""
 
     def __init__(self, scheduler: ScheduledLR) -> None:
         self._scheduler, self.optimizer = scheduler, scheduler.optimizer

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import operator
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +14,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import nn
 from torch.optim import Optimizer
 
-from optim_factories.core.calls import is_a, is_config, read_call
+from optim_factories.core.calls import is_config, read_call
 from optim_factories.core.checks import check_fields
 from optim_factories.core.curve import Curve
 from optim_factories.core.errors import Report, refusal
@@ -23,6 +22,7 @@ from optim_factories.core.log import logger, same_value
 from optim_factories.core.megatron import CHECKS, LOSS_SCALE_DEFAULTS, ONLY_MEGATRONS_ADAM, STOPS_ON_NAN
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import StepSize
+from optim_factories.core.stack import variables_named, variables_of_class
 from optim_factories.core.update import skips_updates
 from optim_factories.hosts.contract import changed_fields, check_runs_under_megatron, settle_clip, warn_of_overrides
 from optim_factories.hosts.mcore.groups import MegatronGroups, group_for_megatron
@@ -35,14 +35,8 @@ _OURS = "optim_factories"
 _REPLACED = {
     "optimizer": (
         *("optimizer", "lr", "min_lr", "decoupled_lr", "decoupled_min_lr", "weight_decay", "apply_wd_to_qk_layernorm"),
-        *(
-            "adam_beta1",
-            "adam_beta2",
-            "adam_eps",
-            "sgd_momentum",
-            "decoupled_weight_decay",
-            "rmsnorm_weight_decay_mult",
-        ),
+        *("adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum"),
+        *("decoupled_weight_decay", "rmsnorm_weight_decay_mult"),
     ),
     "scheduler": (
         *("lr_decay_style", "lr_decay_iters", "lr_decay_samples", "lr_wsd_decay_iters", "lr_wsd_decay_samples"),
@@ -87,8 +81,7 @@ class _Carrier(bridge.OptimizerConfigOverrideProvider):
 
     def build_config_overrides(self, context: Any) -> None:
         """Gives the container that is being trained its `provide`. Bridge calls this just before looking for that."""
-        callers = (frame.f_locals.values() for frame, _ in traceback.walk_stack(None))
-        containers = (value for values in callers for value in values if is_a(value, "ConfigContainer"))
+        containers = variables_of_class("ConfigContainer")
         container = next((each for each in containers if each.optimizer is context.optimizer_config), None)
         if container is not None:
             container.optimizer.provide = functools.partial(_provide, self.sealed.config, container)
@@ -192,8 +185,7 @@ def _provide(config: object, container: Any, model_chunks: list[nn.Module], **op
     fields = container.optimizer
     is_default = not changed_fields(fields, ("clip_grad",))
     limit = settle_clip(settings, "optimizer.clip_grad", fields.clip_grad, is_default)
-    own_clip = getattr(settings.optimizer.update, "own_clip", None)
-    fields.clip_grad = min(filter(None, (limit, own_clip)), default=0.0)
+    fields.clip_grad = replace(settings, clip_grad=limit).norm_limit or 0.0
     optimizer = create_optimizer(fields, model_chunks, groups, **options)
     if settings.path != "megatron":
         optimizer.sharded_state_dict = functools.partial(_sharded_state_dict, optimizer)
@@ -206,11 +198,11 @@ def _provide(config: object, container: Any, model_chunks: list[nn.Module], **op
 
 def _log_figures(figures: dict[str, float]) -> None:
     """Writes to the loggers of the run, which is on the stack. Bridge has them on one rank only."""
-    callers = (frame.f_locals.values() for frame, _ in traceback.walk_stack(None))
-    state: Any = next(value for values in callers for value in values if is_a(value, "GlobalState"))
+    state = variables_of_class("GlobalState")[0]
     step = state.train_state.step + 1
-    for name, value in figures.items() if state.tensorboard_logger else ():
-        state.tensorboard_logger.add_scalar(name, value, step)
+    if state.tensorboard_logger:
+        for name, value in figures.items():
+            state.tensorboard_logger.add_scalar(name, value, step)
     if state.wandb_logger:
         state.wandb_logger.log(figures, step)
     for each in filter(None, (getattr(state, name, None) for name in ("mlflow_logger", "comet_logger"))):
@@ -219,10 +211,7 @@ def _log_figures(figures: dict[str, float]) -> None:
 
 def _sharded_state_dict(optimizer: Any, *args: object, is_loading: bool = False, **options: object) -> object:
     """Judges a checkpoint before its tensors are asked for. Bridge does not pass its folder, so the stack gives it."""
-    frames = (frame.f_locals for frame, _ in traceback.walk_stack(None))
-    folder = (
-        next((each["checkpoint_name"] for each in frames if "checkpoint_name" in each), None) if is_loading else None
-    )
+    folder = next(iter(variables_named("checkpoint_name")), None) if is_loading else None
     if saved := folder and common_state(folder).get("optimizer"):
         optimizer.check_fits(saved, folder)
     return type(optimizer).sharded_state_dict(optimizer, *args, is_loading=is_loading, **options)
@@ -247,7 +236,7 @@ class _Groups(Optimizer):
 
 
 class _Scheduler(OptimizerParamScheduler):
-    """Bridge's counts the samples of successful updates. That count is kept, and the curve follows the attempts."""
+    """Our curve as Bridge's scheduler. It keeps Bridge's count of samples, and advances on every attempted update."""
 
     def __init__(self, stock: Any, plan: _Plan) -> None:
         self.__dict__.update(vars(stock))

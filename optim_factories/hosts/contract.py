@@ -39,19 +39,21 @@ def check_runs_under_megatron(settings: Settings, report: Report) -> None:
         rule = f"param_rules[{index}]"
         _check_update(update, f"{rule}.optimizer", f"{rule}.options.backend", report)
         if update.own_clip != optimizer.update.own_clip:
-            remedy = (
-                "Megatron clips all gradients alike; set max_grad_norm to None on both optimizers, and use clip_grad"
-            )
+            remedy = "Megatron clips all gradients alike; set max_grad_norm to None on both, and use clip_grad"
             report.error(f"{rule}.optimizer", update.name, remedy)
 
 
-def check_nans_reach_the_optimizer(settings: Settings, ddp: object, precision: str | None, report: Report) -> None:
-    """Reports the check of MegatronStrategy's `ddp` that would end the run first. With fp16 it is turned off anyway."""
+def check_fits_megatron_strategy(settings: Settings, ddp: object, precision: str | None, report: Report) -> None:
+    """Reports what keeps a PyTorch-path config from running under a MegatronStrategy with this `ddp`."""
+    check_runs_under_megatron(settings, report)
+    if settings.norm_limit is None:
+        report.warn("clip_grad is not set, so gradients are not clipped. NeMo's recipes clip at 1: set clip_grad=1.")
     is_default = isinstance(ddp, str) and ddp == "megatron"
-    if skips_updates(settings.shared) and precision != "fp16" and getattr(ddp, "check_for_nan_in_grad", is_default):
-        remedy = STOPS_ON_NAN + (
-            ", with ddp=DistributedDataParallelConfig(check_for_nan_in_grad=False)" if is_default else ""
-        )
+    stops_on_nan = precision != "fp16" and getattr(ddp, "check_for_nan_in_grad", is_default)  # fp16 turns it off
+    if stops_on_nan and skips_updates(settings.shared):
+        remedy = STOPS_ON_NAN
+        if is_default:
+            remedy += ", with ddp=DistributedDataParallelConfig(check_for_nan_in_grad=False)"
         report.error("trainer.strategy.ddp.check_for_nan_in_grad", True, remedy)
 
 

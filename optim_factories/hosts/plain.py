@@ -14,7 +14,7 @@ _MOST_RATES = 10**7
 
 
 def build(config: run.Config, model: nn.Module, max_steps: int | None = None) -> tuple[Optimizer, ScheduledLR]:
-    """The optimizer and its scheduler. Call `scheduler.step()` after every `optimizer.step()`.
+    """Build the optimizer and its scheduler. Call `scheduler.step()` after every `optimizer.step()`.
 
     `max_steps` is the run's number of updates. It is needed if the schedule depends on a length and has none.
     """
@@ -26,13 +26,13 @@ def build(config: run.Config, model: nn.Module, max_steps: int | None = None) ->
 
 
 def build_optimizer(config: run.Config, model: nn.Module) -> Optimizer:
-    """The first half of `build`. Until a scheduler drives it, it stays at the peak rate."""
+    """Build the optimizer alone. Until a scheduler drives it, it stays at the peak rate."""
     report = Report()
     return assemble_optimizer(model, settings_to_build(config, report), report)
 
 
 def build_scheduler(config: run.Config, optimizer: Optimizer, max_steps: int | None = None) -> ScheduledLR:
-    """The second half of `build`. Each group's own rate is its peak, so any torch optimizer will do."""
+    """Build the scheduler alone. Each group's own rate is its peak, so any torch optimizer will do."""
     if not isinstance(optimizer, Optimizer):
         raise refusal("optimizer", type(optimizer).__name__, "pass a torch optimizer, as build_optimizer returns")
     report = Report()
@@ -46,7 +46,7 @@ def build_scheduler(config: run.Config, optimizer: Optimizer, max_steps: int | N
 
 
 def learning_rates(config: run.Config, max_steps: int | None = None) -> list[float]:
-    """The rates of updates 0 to max_steps - 1, for a group with no multiplier. The default is the schedule's length."""
+    """List the rate of each update, for a group with no multiplier. `max_steps` defaults to the schedule's length."""
     report = Report()
     settings = resolve(config, report)
     curve = curve_per_update(settings, max_steps, report)

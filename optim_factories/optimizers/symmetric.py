@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from optim_factories.core.errors import cause_of
 from optim_factories.core.log import warn_once
 
 TILING = {"TILE": 128, "STEP": 64}
@@ -92,7 +93,6 @@ def _is_right(device: torch.device, dtype: torch.dtype) -> bool:
             if not torch.allclose(ours, torchs, rtol=0.02, atol=0.02):
                 raise ArithmeticError("a test product differs from torch's")
     except Exception as error:  # Triton is missing, or its compiler or driver fails in any of many ways
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
-        warn_once(f"Triton's symmetric product is not usable on {device} ({cause}); using torch's.")
+        warn_once(f"Triton's symmetric product is not usable on {device} ({cause_of(error)}); using torch's.")
         return False
     return True

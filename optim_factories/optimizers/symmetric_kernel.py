@@ -19,7 +19,7 @@ def symmetric_product(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """out = alpha * left @ right.mT + beta * added, for (count, size, depth) stacks that lie by rows or by columns."""
+    """Stores alpha * left @ right.mT + beta * added, for (count, size, depth) stacks in rows or in columns."""
     tiles = tl.cdiv(size, TILE)
     per_matrix = tiles * (tiles + 1) // 2
     matrix, place = (tl.program_id(0) // per_matrix).to(tl.int64), tl.program_id(0) % per_matrix

@@ -23,8 +23,7 @@ from optim_factories.preflight.models import meta_model
 from optim_factories.preflight.render import render
 from optim_factories.preflight.validate import Inspection, inspect_config, warn_of_rounding
 from optim_factories.runtime.assemble import with_built_conditions
-from optim_factories.runtime.sharding import Placement
-from optim_factories.runtime.slots import slots_of
+from optim_factories.runtime.slots import slots_of_a_matrix
 
 _SAMPLES = 400
 _EXAMPLE_NAMES = 3
@@ -39,7 +38,7 @@ class _Tensor(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Print it, or take `to_dict()`."""
+    """What a config will do: its settings, rates, groups and memory. Print it, or take `to_dict()`."""
 
     optimizer: str
     path: str
@@ -113,18 +112,16 @@ def explain(
             return _with_model(explanation, found, model, dtype, ranks or 1, report)
     if isinstance(found.model, str):
         report.warn(f"Groups and memory are not shown: {found.model}.")
-    return (
-        _with_skeleton(explanation, found, found.model, ranks, report)
-        if isinstance(found.model, Skeleton)
-        else explanation
-    )
+    elif found.model is not None:
+        return _with_skeleton(explanation, found, found.model, ranks, report)
+    return explanation
 
 
 def _slots_kept_wider(settings: Settings) -> list[str]:
     notes = []
     for update in (route.update for route in settings.every_route if route.update):
         bits = shared_options(update).get("state_bits", 32)
-        for slot in slots_of(update, torch.empty(0), Placement((2, 2))):
+        for slot in slots_of_a_matrix(update):
             if slot.least_bits > bits:
                 kept = slot.bits or 32
                 notes.append(f"{update.name}'s {slot.name} stays at {kept} bits, since it cannot bear {bits}.")

@@ -17,10 +17,8 @@ HEAD_WIDTH = 32
 
 
 def is_bundled_job(task: object) -> bool:
-    return is_config(task) and (read_call(task).module, read_call(task).name) == (
-        "optim_factories.training.job",
-        "train",
-    )
+    call = read_call(task) if is_config(task) else None
+    return call is not None and f"{call.module}.{call.name}" == "optim_factories.training.job.train"
 
 
 def default_optim() -> run.Config:
@@ -55,8 +53,9 @@ def resolve_job(call: Call, report: Report) -> Job | None:
         return None
     scaling = {name: value for name in LOSS_SCALE_DEFAULTS if (value := values.pop(name)) is not None}
     dtype = values["precision"]
-    for name, value in scaling.items() if dtype != "fp16" else ():
-        report.error(name, value, "loss scaling is for fp16; set precision=16-mixed or 16-true")
+    if dtype != "fp16":
+        for name, value in scaling.items():
+            report.error(name, value, "loss scaling is for fp16; set precision=16-mixed or 16-true")
     if values["batch_size"] * values["seq_length"] > _MOST_TOKENS_PER_UPDATE:
         remedy = f"times seq_length it is above {_MOST_TOKENS_PER_UPDATE:,} tokens per update; lower one of them"
         report.error("batch_size", values["batch_size"], remedy)

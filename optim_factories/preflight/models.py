@@ -19,7 +19,7 @@ def from_hub(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def meta_model(name: str, dtype: str) -> torch.nn.Module:
-    """The model's shapes, from its config alone: no weights are downloaded or allocated."""
+    """Builds the model's shapes from its config alone. No weights are downloaded or allocated."""
     transformers = optional_library("transformers", "models given by name")
     config = from_hub(transformers.AutoConfig, name)
     declared = (getattr(transformers, architecture, None) for architecture in config.architectures or ())

@@ -15,7 +15,7 @@ _PLUGIN_PRECISIONS = ("bf16", "bf16-mixed", "16", "16-mixed", "fp16", "fp16-mixe
 
 @dataclass(frozen=True)
 class Run:
-    """None means that it is not known."""
+    """A run's optimizer, length, precision and trainer. None stands for what is not known."""
 
     optim: object
     max_steps: int | None = None
@@ -40,7 +40,7 @@ def optim_of(recipe: object) -> object:
 
 
 def read_run(subject: object, report: Report) -> Run:
-    """`subject` is an optimizer config, a NeMo recipe or the bundled job."""
+    """Reads the run from an optimizer config, a NeMo recipe or the bundled job."""
     arguments = read_call(subject).arguments
     if is_bundled_job(subject):
         job, optim = resolve_job(read_call(subject), report), arguments["optim"] or default_optim()
@@ -77,7 +77,9 @@ def read_run(subject: object, report: Report) -> Run:
 
 def _count_gpus(trainer: Any) -> int | None:
     devices: Any = getattr(trainer, "devices", getattr(trainer, "num_devices", None))
-    per_node = len(devices) if isinstance(devices, (list, tuple)) else int(devices) if str(devices).isdigit() else 0
+    if isinstance(devices, (list, tuple)):
+        devices = len(devices)
+    per_node = int(devices) if str(devices).isdigit() else 0
     return per_node * getattr(trainer, "num_nodes", 1) or None
 
 

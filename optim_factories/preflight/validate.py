@@ -11,10 +11,10 @@ from optim_factories.core.calls import read_call
 from optim_factories.core.checks import check_length
 from optim_factories.core.curve import Curve, needs_length
 from optim_factories.core.errors import Report
-from optim_factories.core.megatron import NEEDS_MEGATRON, SHARDED_BY_FSDP, check_against_plugin, warn_of_no_clipping
+from optim_factories.core.megatron import NEEDS_MEGATRON, SHARDED_BY_FSDP, check_against_plugin
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
-from optim_factories.hosts.contract import check_nans_reach_the_optimizer, check_runs_under_megatron
+from optim_factories.hosts.contract import check_fits_megatron_strategy
 from optim_factories.preflight.megatron.model import Skeleton, skeleton_of
 from optim_factories.preflight.recipe import Run, read_run
 from optim_factories.runtime.assemble import curve_of, with_built_conditions
@@ -81,8 +81,8 @@ def _check_installed(settings: Settings, run: Run, workers: Workers, report: Rep
         versions.check_for_nemo(found, megatron=megatron)
     if megatron and not read_call(run.optim).ours:
         versions.check_for_nemos_own_megatron_module(found)
-    for problem in () if workers == "here" else found.problems:
-        report.warn(f"A worker with this machine's libraries would stop: {problem}")
+    if workers != "here":
+        report.warn(*(f"A worker with this machine's libraries would stop: {problem}" for problem in found.problems))
     if settings.optimizer.backend == "te" and not versions.release_of("transformer-engine"):
         outcome = "fall back to torch" if settings.optimizer.options.get("fallback") else "fail"
         report.warn(f"Transformer Engine is not installed here. A worker that lacks it too will {outcome}.")
@@ -115,11 +115,8 @@ def _check_against_trainer(settings: Settings, run: Run, report: Report) -> None
     if megatrons_own and run.megatron_plugin:
         check_against_plugin(optimizer.options, run.megatron_plugin, report)
     if run.megatron_strategy and not megatrons_own:
-        check_runs_under_megatron(settings, report)
-        warn_of_no_clipping(settings.norm_limit, report)
-        check_nans_reach_the_optimizer(
-            settings, getattr(run.trainer.strategy, "ddp", None), (run.megatron_plugin or {}).get("precision"), report
-        )
+        precision = (run.megatron_plugin or {}).get("precision")
+        check_fits_megatron_strategy(settings, getattr(run.trainer.strategy, "ddp", None), precision, report)
         if not run.megatron_ddp:
             report.error("optim", optimizer.name, SHARDED_BY_FSDP)
     if _under_megatron(settings, run):
@@ -135,7 +132,8 @@ def _check_against_trainer(settings: Settings, run: Run, report: Report) -> None
 
 def warn_of_rounding(settings: Settings, rules_and_dtypes: Iterable[tuple[int, torch.dtype]], report: Report) -> None:
     """Warns if the weights that a rule takes, or with -1 that none takes, would lose small updates."""
-    is_ours = settings.path != "megatron" and settings.optimizer.foreign is None
-    for rule, dtype in rules_and_dtypes if is_ours else ():
+    if settings.path == "megatron" or settings.optimizer.foreign is not None:
+        return
+    for rule, dtype in rules_and_dtypes:
         if warning := precision_warning(settings.routes(rule)[0].update, dtype):
             report.warn(warning)

@@ -81,8 +81,8 @@ def _assemble(model: nn.Module, settings: Settings, report: Report, empty_groups
     if "health_every" in settings.shared:
         optimizer.monitor.labels = {entry.param: entry.label for entry in entries}
     optimizer.released = ReleasedRun.of(entries, members, settings)
-    for group in (optimizer.defaults, *optimizer.param_groups) if settings.as_released else ():
-        group["format_version"] = 1
+    if settings.as_released:
+        optimizer.mark_as_format_1()
     return optimizer
 
 

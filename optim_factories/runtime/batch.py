@@ -161,18 +161,20 @@ class Batch:
         if not bounded and all(sizes):
             yield range(len(sizes))
             return
-        limit = max(*sizes, _LEAST_BUCKET_CPU if self.device.type == "cpu" else _LEAST_BUCKET_DEVICE)
-        bucket: list[int] = []
+        least = _LEAST_BUCKET_CPU if self.device.type == "cpu" else _LEAST_BUCKET_DEVICE
+        yield from filter(None, ([index for index in run if sizes[index]] for run in self.runs(max(*sizes, least))))
+
+    def runs(self, limit: int) -> Iterator[list[int]]:
+        """Yields the tensors' indices in runs of at most `limit` elements. A larger tensor is a run by itself."""
+        run: list[int] = []
         filled = 0
-        for index, size in enumerate(sizes):
-            if filled + size > limit:
-                yield bucket
-                bucket, filled = [], 0
-            if size:
-                bucket.append(index)
-                filled += size
-        if bucket:
-            yield bucket
+        for index, size in enumerate(self.sizes):
+            if run and filled + size > limit:
+                yield run
+                run, filled = [], 0
+            run.append(index)
+            filled += size
+        yield run
 
 
 def pick(values: list[Item], indices: Sequence[int]) -> list[Item]:

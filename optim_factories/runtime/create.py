@@ -1,6 +1,5 @@
 """Creates the optimizer of an update, and logs which kernel it runs on."""
 
-import traceback
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from optim_factories.core.errors import OptimConfigError, refusal
 from optim_factories.core.log import logger
 from optim_factories.core.resolve import Settings
+from optim_factories.core.stack import is_called_from
 from optim_factories.core.update import Update, identity_of, shared_options
 from optim_factories.runtime.batch import Group
 from optim_factories.runtime.checkpoint import FORMAT_VERSION
@@ -18,11 +18,15 @@ from optim_factories.runtime.runners.vendors import library_class
 from optim_factories.runtime.sharding import Sharding
 from optim_factories.runtime.slots import narrow_dtypes
 
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+
 
 def require_backends(settings: Settings) -> None:
     """Fails before the model is built if a GPU library is missing."""
+    if settings.optimizer.foreign is not None:
+        return
     main = settings.optimizer.update
-    for update in (main, *settings.rule_updates.values()) if settings.optimizer.foreign is None else ():
+    for update in (main, *settings.rule_updates.values()):
         if update and update.backend in ("te", "apex") and not (update is main and update.fallback):
             library_class(update)
 
@@ -60,10 +64,10 @@ def create_optimizer(
 
 
 def _create(params: Iterable, update: Update, clip_grad: float | None, sharding: Sharding | None) -> ManagedOptimizer:
-    # torch fills the defaults into the dicts that it is given, which would leak into a second attempt.
-    groups = [dict(each) if isinstance(each, dict) else each for each in params] if isinstance(params, list) else params
+    if isinstance(params, list):  # torch fills the defaults into its dicts, which would leak into a second attempt
+        params = [dict(each) if isinstance(each, dict) else each for each in params]
     optimizer = object.__new__(class_for(update))
-    if _is_built_by_zero():
+    if is_called_from(_ZERO):  # it hands each rank some parameters, with no other sign
         optimizer.splits_groups = False  # it pairs its own groups with ours
         if update.own_clip:
             remedy = "under ZeroRedundancyOptimizer each rank would see only its own gradients' norm; set it to None"
@@ -71,14 +75,8 @@ def _create(params: Iterable, update: Update, clip_grad: float | None, sharding:
         for name in {"skip_nonfinite", "skip_spikes", "health_every", "ema_decay"} & shared_options(update).keys():
             remedy = "under ZeroRedundancyOptimizer each rank has only some of the parameters; use FSDP2"
             raise refusal(f"optimizer_fn.{name}", getattr(update, name), remedy)
-    ManagedOptimizer.__init__(optimizer, groups, defaults_of(update, clip_grad), sharding)
+    ManagedOptimizer.__init__(optimizer, params, defaults_of(update, clip_grad), sharding)
     return optimizer
-
-
-def _is_built_by_zero() -> bool:
-    """Tells whether ZeroRedundancyOptimizer is the caller. It hands each rank some parameters, with no other sign."""
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.endswith("zero_redundancy_optimizer") for name in callers)
 
 
 def revive(unpickled: Any, update_class: type[Update], state: dict[str, Any]) -> None:

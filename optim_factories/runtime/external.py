@@ -91,8 +91,9 @@ class _Driven(ConfiguredOptimizer, Monitored):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        for group in saved["param_groups"] if self.monitor.options else ():
-            add_notes(group, {}, self.monitor.counts())
+        if self.monitor.options:
+            for group in saved["param_groups"]:
+                add_notes(group, {}, self.monitor.counts())
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -131,9 +132,9 @@ def create_external(groups: Iterable, external: External, clip_grad: float | Non
     cls = external.load()
     arguments, optimizer = external.arguments(cls), _new(cls)
     groups = list(groups)
-    for group in groups if "weight_decay" not in arguments else ():
-        if isinstance(group, dict) and (decay := group.get("weight_decay") or group.get("final_weight_decay")):
-            raise refusal("weight_decay", decay, f"{cls.__name__} has no weight decay; use 0 for every group")
+    decays = (each.get("weight_decay") or each.get("final_weight_decay") for each in groups if isinstance(each, dict))
+    if "weight_decay" not in arguments and (decay := next(filter(None, decays), None)):
+        raise refusal("weight_decay", decay, f"{cls.__name__} has no weight decay; use 0 for every group")
     asked = [dict(group) for group in groups if isinstance(group, dict) and "label" in group]
     name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
     optimizer._clip_grad, optimizer.monitor.options = clip_grad, shared_options(external)
@@ -145,9 +146,7 @@ def create_external(groups: Iterable, external: External, clip_grad: float | Non
     for key in (key for group in asked for key in group.keys() - optimizer.defaults.keys() - {*_OURS, *_NO_OPTIONS}):
         remedy = f"{cls.__name__} does not read it from a parameter group; {suggest(key, optimizer.defaults)}"
         raise refusal("param_rules.options", key, remedy)
-    if (
-        clip_grad or optimizer.monitor.options
-    ):  # a fused class would unscale fp16 gradients only after their norm is taken
+    if clip_grad or optimizer.monitor.options:  # a fused class would unscale fp16 gradients after their norm is taken
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
     logger.info("external: %s, on its own kernel.", external.target)
     return optimizer

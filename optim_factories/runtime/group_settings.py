@@ -135,10 +135,9 @@ class ConfiguredOptimizer(Optimizer):
                 values = {key: value for key, value in values.items() if key not in _RAMP}
             old = values | overwritten[index]
             for key, value in values.items():
-                unchanged = (key in configured or key in overwritten[index]) and same_value(
-                    old[key], configured.get(key)
-                )
-                if unchanged and not (key == "weight_decay" and "initial_weight_decay" in group):
+                is_known = key in configured or key in overwritten[index]
+                is_ramped = key == "weight_decay" and "initial_weight_decay" in group
+                if is_known and same_value(old[key], configured.get(key)) and not is_ramped:
                     group[key] = value
             if "initial_weight_decay" in own and "initial_weight_decay" in group:
                 group["weight_decay"] = own["weight_decay"]

@@ -13,7 +13,7 @@ from optim_factories.runtime import codec
 from optim_factories.runtime.batch import Batch, indices_by
 from optim_factories.runtime.masters import current_weights
 from optim_factories.runtime.norms import square_sums
-from optim_factories.runtime.sharding import sum_over_ranks
+from optim_factories.runtime.sharding import from_every_rank, sum_over_ranks
 
 FIGURES = ("weight_rms", "grad_rms", "update_rms")
 Label = tuple[str, str]
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
 
 
 class Measurement:
-    """Make it before a step, which may scale the gradients in place, and read it afterwards."""
+    """One update's figures. Make it before the step, which may scale the gradients in place, and read it after."""
 
     def __init__(self, batches: list[Batch]) -> None:
         self._batches = batches
@@ -80,9 +80,7 @@ def _exact_weights(batch: Batch) -> Iterator[Tensor]:
 
 def from_all_ranks(readings: list[Reading]) -> list[Reading]:
     """Returns the readings of every stage and expert. Ranks that each hold a pack of experts report one name."""
-    ranks: list[list[Reading]] = [[]] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(ranks, readings)
-    every = list(dict.fromkeys(itertools.chain(*ranks)))
+    every = list(dict.fromkeys(itertools.chain(*from_every_rank(readings))))
     return [_total(map(every.__getitem__, own)) for own in indices_by(each.name for each in every).values()]
 
 

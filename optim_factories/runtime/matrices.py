@@ -85,15 +85,13 @@ def _plan(jobs: Sequence[MatrixJob]) -> list[list[_Alike]]:
     )
     rounds = []
     for (groups, device, _), members in indices_by(keys).items():
-        at_once = shares.AT_ONCE_CPU if (groups[0][1] if groups else device).type == "cpu" else shares.AT_ONCE_DEVICE
-        found = [
-            (*tensors[member], piece)
-            for member in members
-            for piece in shares.pieces_of(
-                placements[member], at_once, _keeps_shape(jobs[tensors[member][0]].batch, placements[member])
-            )
-            if piece.size
-        ]
+        transformed_on = groups[0][1] if groups else device
+        at_once = shares.AT_ONCE_CPU if transformed_on.type == "cpu" else shares.AT_ONCE_DEVICE
+        found = []
+        for member in members:
+            (number, index), placement = tensors[member], placements[member]
+            pieces = shares.pieces_of(placement, at_once, _keeps_shape(jobs[number].batch, placement))
+            found += [(number, index, piece) for piece in pieces if piece.size]
         ranks = math.prod(group.size() for group, _ in groups)
         for owners in shares.rounds_of([piece for _, _, piece in found], ranks, at_once):
             chosen = [(*found[index], owner) for index, owner in sorted(owners.items())]

@@ -121,7 +121,7 @@ def _with_option(optimizer: Any, option: str, example: str) -> Monitored:
 
 
 def health(optimizer: object) -> list[dict[str, Any]]:
-    """Each parameter's `name`, `weight_rms`, `grad_rms` and `update_rms` at the last update that was measured."""
+    """List each parameter's `name`, `weight_rms`, `grad_rms` and `update_rms` at the last update that was measured."""
     return [
         {"name": each.name} | each.figures() for each in _with_option(optimizer, "health_every", "100").monitor.readings
     ]
@@ -129,7 +129,7 @@ def health(optimizer: object) -> list[dict[str, Any]]:
 
 @contextlib.contextmanager
 def averaged(optimizer: object) -> Iterator[None]:
-    """Inside the block, the model holds the average of its weights. Every rank has to enter it."""
+    """Put the average of its weights into the model inside the block. Every rank has to enter it."""
     own = _with_option(optimizer, "ema_decay", "0.999")
     kept, was_averaged = [], own.monitor.is_averaged
     own.share_weights()

@@ -12,12 +12,7 @@ from torch.optim import Optimizer
 from optim_factories.core.calls import cached, is_a
 from optim_factories.core.declarations import AVERAGE
 from optim_factories.core.errors import refusal
-from optim_factories.core.update import (
-    OF_THE_RUN,
-    Update,
-    shared_options,
-    skips_updates,
-)
+from optim_factories.core.update import OF_THE_RUN, Update, shared_options, skips_updates
 from optim_factories.runtime.batch import Group, indices_by, pick
 from optim_factories.runtime.guard import takes_norms
 from optim_factories.runtime.health import Label, Measurement
@@ -118,7 +113,9 @@ class ManagedOptimizer(SavingOptimizer):
 
     def share_weights(self) -> None:
         torch.clear_autocast_cache()
-        for module in model.modules() if (model := self.model()) is not None else ():
+        if (model := self.model()) is None:
+            return
+        for module in model.modules():
             if is_a(module, "FSDPModule"):  # it may still hold the whole weights of its last forward pass
                 module.reshard()  # type: ignore[operator]
 

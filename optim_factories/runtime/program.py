@@ -172,7 +172,9 @@ def _run_kernel(kernel: Any, form: _Form, columns: list[Any], coefficients: dict
     if len(own_state) != start:
         raise ValueError(f"it returns {len(own_state)} state tensors")
     state[:start] = own_state
-    for modifier in form.modifiers if getattr(moved, "node", None) is not p.node else ():
+    moves_weights = getattr(moved, "node", None) is not p.node
+    modifiers = form.modifiers if moves_weights else ()
+    for modifier in modifiers:
         own: Any = types.SimpleNamespace(**{k.removeprefix(f"{modifier.option}."): v for k, v in coefficients.items()})
         slots = slice(start, start := start + len(modifier.slots))
         moved, state[slots] = modifier.kernel(p, moved, tuple(state[slots]), own)

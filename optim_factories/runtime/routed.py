@@ -59,9 +59,8 @@ class RoutedOptimizer(ConfiguredOptimizer, Monitored):
             runner.check(route.update, param, placement)
             if placement.obstacle and (self.defaults["clip_grad"] or takes_norms(self.monitor.options)):
                 raise refusal("optim", route.update.name, placement.obstacle)
-        if chosen and all(
-            runner.description == "torch's fused kernel" and not route.marks for runner, route, _ in chosen
-        ):
+        are_fused = (runner.description == "torch's fused kernel" and not route.marks for runner, route, _ in chosen)
+        if chosen and all(are_fused):
             group["fused"] = True  # as in torch's groups
         if group.get("capturable") and chosen and not isinstance(group["lr"], Tensor):
             # A captured step reads a tensor anew at each replay, and would keep a number for good.
@@ -82,9 +81,8 @@ class RoutedOptimizer(ConfiguredOptimizer, Monitored):
     def update_in(self, group: Group) -> Update:
         """Returns the group's optimizer with its options. A rule may have named another than this one."""
         cls = self._class_in(group)
-        return cls.from_group(
-            {name: self.defaults[name] for name in shared_names(cls) if name in self.defaults} | group
-        )
+        shared = {name: self.defaults[name] for name in shared_names(cls) if name in self.defaults}
+        return cls.from_group(shared | group)
 
     def _routes_of(self, group: Group) -> list[Route]:
         return routes_of(self.update_in(group))

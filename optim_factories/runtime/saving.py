@@ -8,11 +8,7 @@ import torch
 from torch import Tensor
 
 from optim_factories.core.declarations import Slot
-from optim_factories.core.update import (
-    route_for,
-    shared_names,
-    shared_options,
-)
+from optim_factories.core.update import route_for, shared_names, shared_options
 from optim_factories.groups.flat import is_flattened
 from optim_factories.runtime import checkpoint
 from optim_factories.runtime.batch import Group, State
@@ -27,7 +23,7 @@ from optim_factories.runtime.switch import KEPT, keeps_state, log_switch, writer
 
 
 class SavingOptimizer(RoutedOptimizer):
-    """Its checkpoints depend on no runner, sharding or number of bits."""
+    """An optimizer whose checkpoints depend on no runner, sharding or number of bits."""
 
     released: ReleasedRun | None = None
     """What its model's groups and layouts are in a run that began in format 1."""
@@ -40,10 +36,9 @@ class SavingOptimizer(RoutedOptimizer):
             state = self._runners.choose(update, param).export_state(update, param, state)
         slots = self.slots_of(group, param) if any(is_packed(value, param) for value in state.values()) else ()
         state = dict(state) | {s.name: as_saved(state[s.name], param, s) for s in slots if s.name in state}
-        for slot in self.slots_of(group, param) if is_flattened(param) else ():  # FSDP1 gathers in one dtype
-            if slot.name in state:
-                value = state[slot.name]
-                state[slot.name] = as_kept(value, param, Slot(slot.name), torch.float32, value.device)
+        if is_flattened(param):  # FSDP1 gathers in one dtype
+            for name in {slot.name for slot in self.slots_of(group, param)} & state.keys():
+                state[name] = as_kept(state[name], param, Slot(name), torch.float32, state[name].device)
         return state
 
     def adopt_state(self, group: Group, param: Tensor, state: State) -> None:
@@ -80,9 +75,13 @@ class SavingOptimizer(RoutedOptimizer):
                 self._leave_to_defaults(group)
             self._replace_groups(groups)
             self.state.clear()
+        self.mark_as_format_1()
+        self._start(sharding)
+
+    def mark_as_format_1(self) -> None:
+        """Has its checkpoints say that the run keeps format 1's routes and splits."""
         for group in (self.defaults, *self.param_groups):
             group["format_version"] = 1
-        self._start(sharding)
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

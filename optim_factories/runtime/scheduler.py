@@ -114,13 +114,12 @@ class ScheduledLR(LRScheduler):
         self._rushed = self._rushed + 1 if self.last_epoch - last > 1 else 0
         if (last == self.last_epoch or self._rushed >= _RUSHED_UPDATES) and self.in_charge():
             self.checks_pace = False
+            pace = "is stepped several times per update" if self._rushed else "was not stepped between two updates"
             logger.warning(
                 "The %s scheduler %s, so the rates are not the configured ones. Call scheduler.step() once after each "
                 "optimizer.step(). In Lightning, return it as {'scheduler': scheduler, 'interval': 'step'}.",
                 self.curve.facts["name"],
-                "was not stepped between two updates"
-                if last == self.last_epoch
-                else "is stepped several times per update",
+                pace,
             )
 
     def _facts(self) -> dict[str, Any]:

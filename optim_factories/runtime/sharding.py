@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from optim_factories.core.declarations import Shape
 from optim_factories.groups.flat import is_flattened
 from optim_factories.groups.layouts import Layout
 
+Value = TypeVar("Value")
 _FLATTENED = "FSDP1 flattens parameters, so norms and clip_grad would be wrong; use FSDP2"
 
 
@@ -76,7 +78,7 @@ class Placement:
 
     @property
     def cuts_within_matrices(self) -> tuple[Cut, ...]:
-        """All but those along a stack, which divide no matrix."""
+        """The cuts that divide a matrix, which are all but those along a stack."""
         return tuple(cut for cut in self.cuts if cut.dim != 0 or not self.known_layout.stack_axes)
 
     @property
@@ -114,7 +116,7 @@ class Sharding:
     """Knows the placements of plain parameters and DTensors. A host that shards otherwise overrides each method."""
 
     def __init__(self, layouts: Mapping[Tensor, Layout | str] | None = None) -> None:
-        """`layouts` has what the model says of a parameter's matrices, or the obstacle to reaching them."""
+        """Takes what the model says of each parameter's matrices, or the obstacle to reaching them."""
         self.layouts = layouts or {}
         self._placements: dict[Hashable, Placement] = {}
 
@@ -201,6 +203,13 @@ def sum_over_ranks(partial_sums: Sequence[tuple[Tensor, tuple[Cut, ...]]]) -> No
             partial.copy_(total.view(partial.shape))
 
 
+def from_every_rank(value: Value) -> list[Value]:
+    """Returns each rank's value. Every rank has to call it."""
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def end_to_end(shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Returns empty tensors that follow each other in memory."""
     if shapes and shapes.count(shapes[0]) == len(shapes):
@@ -238,9 +247,8 @@ def transform_whole(
         results = at_level(level - 1, mine, joined, ranks_after * len(ranks))
         done = [cuts[index].split(result) for index, result in zip(mine, results, strict=True)]
         back = [[each[peer] for each in done] for peer in ranks]
-        returned = list(
-            map(iter, exchange(back, [[tuple(part.shape) for part in each] for each in sent], first, dtype))
-        )
+        shapes_sent = [[tuple(part.shape) for part in each] for each in sent]
+        returned = list(map(iter, exchange(back, shapes_sent, first, dtype)))
         return [next(returned[peer]) for peer in peers]
 
     results = at_level(len(placements[0].cuts) - 1, list(range(len(parts))), parts, 1)

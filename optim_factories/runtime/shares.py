@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """In proportion to the work of multiplying each matrix by its own transpose."""
+        """A number in proportion to the work of multiplying each matrix by its own transpose."""
         _, outputs, inputs = self.placement.known_layout.sizes(self.placement.shape)
         return self.size * min(outputs, inputs)
 
@@ -53,10 +53,8 @@ def pieces_of(placement: Placement, at_once: int, keeps_shape: bool = False) -> 
             edges = [min(max(edge, start * each), stop * each) for edge in itertools.accumulate(flat.sizes, initial=0)]
             sizes = tuple(end - begin for begin, end in itertools.pairwise(edges))
             offset = max(0, edges[rank] - flat.start)
-            piece, local = (
-                replace(piece, cuts=(*cuts[:-1], replace(flat, sizes=sizes))),
-                slice(offset, offset + sizes[rank]),
-            )
+            piece = replace(piece, cuts=(*cuts[:-1], replace(flat, sizes=sizes)))
+            local = slice(offset, offset + sizes[rank])
         yield Piece(piece, None if stop - start == len(own) else local, own[start])
 
 

@@ -36,6 +36,11 @@ def slots_of(update: Update, param: Tensor, placement: Placement) -> tuple[Slot,
     return tuple(slots.values())
 
 
+def slots_of_a_matrix(update: Update, dtype: torch.dtype = torch.float32) -> tuple[Slot, ...]:
+    """Lists the slots that a matrix of that dtype would have, for what is decided without a model."""
+    return slots_of(update, torch.empty(0, dtype=dtype), Placement((2, 2)))
+
+
 def _state_bits(update: Update, param: Tensor) -> int | None:
     """Returns the bits asked for. State that would have a bf16 weight's dtype is rounded as that weight is."""
     is_like_its_weight = rounds_at_random(update, param) and not update.fp32_state
@@ -50,8 +55,9 @@ def check_dtype(update: Update, param: Tensor) -> None:
     """Refuses a way to store state that is not meant for this parameter's dtype."""
     if "state_bits" in shared_options(update) and param.dtype not in (torch.float32, *LOW_PRECISION):
         raise refusal("optimizer_fn.state_bits", update.state_bits, f"{param.dtype} would lose its bits; leave it None")
-    for name, value in rounding_options(update).items() if param.dtype == torch.float16 else ():
-        raise refusal(f"optimizer_fn.{name}", value, "it is for bf16 weights; with fp16, use fp32 master weights")
+    for name, value in rounding_options(update).items():
+        if param.dtype == torch.float16:
+            raise refusal(f"optimizer_fn.{name}", value, "it is for bf16 weights; with fp16, use fp32 master weights")
 
 
 def precision_warning(update: Update, dtype: torch.dtype) -> str | None:

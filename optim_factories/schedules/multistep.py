@@ -41,7 +41,9 @@ class Multistep(Schedule):
     def warmup_share(self, t: int, span: Span) -> float:
         if t >= span.warmup:
             return 1.0
-        return self.warmup_factor + (self.warmup_method == "linear") * (1 - self.warmup_factor) * t / span.warmup
+        if self.warmup_method == "constant":
+            return self.warmup_factor
+        return self.warmup_factor + (1 - self.warmup_factor) * t / span.warmup
 
     def check(self, span: Span) -> None:
         if not self.milestones:

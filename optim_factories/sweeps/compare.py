@@ -19,12 +19,13 @@ from optim_factories.sweeps.transfer import conclusions, size_of
 from optim_factories.training.folder import RunFolder
 from optim_factories.training.settings import JOB_SETTINGS, RunSettings, by_content, completed, identity_of
 
+_LISTED = {"optimizer": "optimizer", "lr": RATE, "seed": "seed"}
 _OWNERS = {"optimizer_fn": "optimizer", "lr_scheduler": "lr_scheduler"}
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Print it, or take `to_list()`."""
+    """Runs ranked by their final validation loss. Print it, or take `to_list()`."""
 
     seeds: list[list[Result]]
     """The runs of each setting, the best setting first, within each size of the built-in model."""
@@ -35,11 +36,11 @@ class Comparison:
         return any(each.status == "failed" for runs in self.seeds for each in runs)
 
     def to_list(self) -> list[dict[str, Any]]:
-        """One entry per run, the best first. `mean` and `spread` are over the seeds of its setting."""
+        """List the runs, the best first. `mean` and `spread` are over the seeds of each one's setting."""
         entries = [
             {"name": each.name, "status": each.status, "val_loss": each.val_loss}
             | dict(zip(("mean", "spread"), mean_and_spread(runs), strict=True))
-            | {key: each.settings.get(name) for key, name in (("optimizer",) * 2, ("lr", RATE), ("seed",) * 2)}
+            | {key: each.settings.get(name) for key, name in _LISTED.items()}
             | {name: getattr(each, name) for name in ("steps", "path", "error", "settings")}
             for runs in self.seeds
             for each in runs
@@ -51,11 +52,11 @@ class Comparison:
         )
 
     def plot(self, path: str | os.PathLike) -> None:
-        """Loss against step and against rate, as a .png or .svg."""
+        """Draw loss against step and against rate, as a .png or .svg."""
         plot_runs(self.seeds, absolute(path))
 
     def plot_health(self, path: str | os.PathLike) -> None:
-        """Update over weight by layer and step, for one run of each setting that has `health_every`."""
+        """Draw update over weight by layer and step, for one run of each setting that has `health_every`."""
         plot_health([runs[0] for runs in self.seeds], absolute(path))
 
     def __repr__(self) -> str:
@@ -73,7 +74,7 @@ class Comparison:
 
 
 def compare(*paths: str | os.PathLike) -> Comparison:
-    """Each path is a run's `out_dir`, or a folder with runs anywhere below it."""
+    """Rank runs by their final validation loss. Each path is a run's `out_dir`, or any folder above runs."""
     folders: dict[str, RunFolder] = {}
     for path in paths or (".",):
         if not (found := list(runs_under(absolute(path)))):
@@ -86,11 +87,7 @@ def compare_runs(folders: Sequence[RunFolder]) -> Comparison:
     results = list(map(read_result, folders))
     recorded = [each.settings for each in results]
     results, repeats = _without_copies([replace(each, settings=completed(each.settings, recorded)) for each in results])
-    is_built_in = [bool(each.settings) and not each.settings["model"] for each in results]
-    results = [
-        replace(each, settings=SIZES | each.settings) if own else each
-        for each, own in zip(results, is_built_in, strict=True)
-    ]
+    results = list(map(_with_default_sizes, results))
     known = [each.settings for each in results if each.settings]
     names, families = iter(labels_of(known)), iter(labels_of(known, with_rate=False))
     by_setting = defaultdict(list)
@@ -102,6 +99,11 @@ def compare_runs(folders: Sequence[RunFolder]) -> Comparison:
     sizes_differ = _has_several(map(size_of, results))
     seeds = sorted(by_setting.values(), key=lambda runs: (size_of(runs[0]) if sizes_differ else (), _rank(runs)))
     return Comparison(seeds, [*repeats, *_unlike(results), *_at_the_edge(seeds)])
+
+
+def _with_default_sizes(run: Result) -> Result:
+    is_built_in = run.settings and not run.settings["model"]
+    return replace(run, settings=SIZES | run.settings) if is_built_in else run
 
 
 def _has_several(sizes: Iterable[tuple[int, ...]]) -> bool:
@@ -126,13 +128,13 @@ def _without_copies(results: list[Result]) -> tuple[list[Result], list[str]]:
 
 
 def _rank(runs: list[Result]) -> tuple[bool, bool, float]:
-    """A setting that diverged with one seed is not to be trusted, however well the others did."""
+    """Returns a setting's sort key. One that diverged with any seed comes late, however well the others did."""
     mean, _ = mean_and_spread(runs)
     return mean is None, any(each.status == "diverged" for each in runs), mean or 0.0
 
 
 def labels_of(runs: list[RunSettings], with_rate: bool = True, with_seed: bool = False) -> list[str]:
-    """The optimizer, the rate, and whatever else tells the runs apart."""
+    """Names each run by its optimizer, its rate, and whatever else tells the runs apart."""
 
     def scope(settings: RunSettings, name: str) -> tuple[object, str]:  # an option is compared within its optimizer
         owner, dot, _ = name.partition(".")
@@ -143,24 +145,19 @@ def labels_of(runs: list[RunSettings], with_rate: bool = True, with_seed: bool =
         for name in names:
             values[scope(settings, name)].add(repr(settings.get(name)))
     shown = [name for name in names if name not in ("optimizer", RATE) and (with_seed or name != "seed")]
-    return [
-        " ".join(
-            [settings["optimizer"], *[f"lr={settings[RATE]:g}"] * with_rate]
-            + [
-                _pair(name, settings[name])
-                for name in shown
-                if name in settings and len(values[scope(settings, name)]) > 1
-            ]
-        )
-        for settings in runs
-    ]
+
+    def label_of(settings: RunSettings) -> str:
+        rate = [f"lr={settings[RATE]:g}"] if with_rate else []
+        telling = (name for name in shown if name in settings and len(values[scope(settings, name)]) > 1)
+        return " ".join([settings["optimizer"], *rate, *(_pair(name, settings[name]) for name in telling)])
+
+    return list(map(label_of, runs))
 
 
 def _pair(name: str, value: object) -> str:
-    text = (
-        f"{value:g}" if isinstance(value, float) else value if isinstance(value, str) else repr(value).replace(" ", "")
-    )
-    return f"{name.rpartition('.')[2]}={text}"
+    if not isinstance(value, str):
+        value = f"{value:g}" if isinstance(value, float) else repr(value).replace(" ", "")
+    return f"{name.rpartition('.')[2]}={value}"
 
 
 def _unlike(results: list[Result]) -> Iterator[str]:

@@ -21,7 +21,7 @@ Grid = Mapping[str, Sequence[object]]
 
 
 def expand(tasks: Sequence[run.Partial], grid: Grid, report: Report) -> list[run.Partial]:
-    """Every task meets every combination of the grid's values."""
+    """Returns a copy of each task for every combination of the grid's values."""
     as_list = sequence(lambda value: value, "[1e-3, 3e-3]")
     axes = check_fields(plain_containers(grid), "grid.", report, dict.fromkeys(grid, as_list))
     for name in (name for name, values in axes.items() if not values):
@@ -41,7 +41,7 @@ def expand(tasks: Sequence[run.Partial], grid: Grid, report: Report) -> list[run
 
 
 def _path_of(name: str, task: run.Partial) -> str:
-    """A short name is looked for among the job's arguments, then in the config, its optimizer and its schedule."""
+    """Finds a short name among the job's arguments, or else in the config, its optimizer or its schedule."""
     if name in ("optim", "out_dir"):
         raise refusal("grid", name, "give each optimizer as a config of its own, and one out_dir for the sweep")
     if "." in name:
@@ -71,7 +71,7 @@ def grid_from(options: list[str], report: Report) -> dict[str, list[str]]:
 
 
 def tasks_from(arguments: list[str], report: Report) -> tuple[list[run.Partial], Any]:
-    """A task for each `optim=` or file, and the executor.
+    """Returns a task for each `optim=` or file, and the executor.
 
     An `optim.` override belongs to the config before it, or to all if it comes first. Other arguments are shared.
     """
@@ -87,8 +87,10 @@ def tasks_from(arguments: list[str], report: Report) -> tuple[list[run.Partial],
     tasks, executor = [], None
     for first, *own in sources:
         with report.collecting():
-            from_file = from_job_file(first) if is_file_name(first) else []
-            given = from_file + from_arguments([first] * (not from_file) + shared + own, report)
+            if is_file_name(first):
+                given = from_job_file(first) + from_arguments(shared + own, report)
+            else:
+                given = from_arguments([first, *shared, *own], report)
             tasks.append(task := run.Partial(train))
             executor = apply_with_executor(task, given, report) or executor
     return tasks, executor

@@ -107,8 +107,7 @@ def _plan(tasks: Sequence[run.Partial], grid: Grid, out_dir: Path, executor: Any
             task, own_executor = prepare(task, executor, name)
             job = resolve_job(read_call(task), report)
             assert job is not None
-            for warning in explain(task, job.model).warnings:  # a worker's would stay in its log
-                report.warn(warning)
+            report.warn(*explain(task, job.model).warnings)  # a worker's would stay in its log
             if (source := (job.data, job.text_key)) not in checksums:
                 checksums[source] = checksum_of(read_texts(*source))
             settings = settings_of(job, task.optim, checksums[source])
@@ -145,9 +144,9 @@ def _folder_name(settings: RunSettings, earlier: dict[Path, RunSettings]) -> str
 def _check_comparable(planned: list[_Planned], grid: Grid, out_dir: Path) -> None:
     wanted = [each.settings for each in planned]
     earlier = [completed(settings, wanted) for settings in _runs_in(out_dir).values()]
-    for name in JOB_SETTINGS if earlier else ():
+    for name in JOB_SETTINGS:
         known = [by_content(each)[name] for each in earlier]
-        if name not in grid and not any(by_content(each)[name] in known for each in wanted):
+        if known and name not in grid and not any(by_content(each)[name] in known for each in wanted):
             held = "other data" if name == "data" else f"{name}={earlier[0][name]}"
             raise refusal(
                 "out_dir", str(out_dir), f"its runs had {held}, so losses would not compare; use another folder"
@@ -183,15 +182,16 @@ def _run(missing: list[_Planned], name: str, plugins: Sequence[run.Plugin]) -> N
 
 @contextlib.contextmanager
 def _watched(experiment: run.Experiment) -> Iterator[None]:
-    """With NeMo-Run's own display off, which knows neither steps nor divergence."""
+    """Cancels the jobs on a signal, and turns off NeMo-Run's display, which knows neither steps nor divergence."""
 
     def stop(number: int, _: object) -> None:
-        """NeMo-Run would wait for the jobs, or leave them for the next sweep to submit again."""
+        """Cancels the jobs. NeMo-Run would wait for them, or leave them for the next sweep to submit again."""
         for job in (job for job in experiment.jobs if job.launched):
             experiment.cancel(job.id)
         raise SystemExit(128 + number)
 
-    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * (threading.current_thread() is threading.main_thread())
+    may_handle_signals = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if may_handle_signals else ()
     handlers = {each: signal.signal(each, stop) for each in signals if signal.getsignal(each) != signal.SIG_IGN}
     was_quiet, experiment.console.quiet = experiment.console.quiet, True
     try:

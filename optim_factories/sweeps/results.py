@@ -37,7 +37,7 @@ class Result:
 
 
 def runs_under(root: Path) -> Iterator[RunFolder]:
-    """A link is followed where it names a run, so that a folder of links can gather some."""
+    """Yields the runs in and below a folder. It follows a link to a run, so that a folder of links can gather some."""
     if (folder := RunFolder(root)).is_a_run():
         yield folder
     for parent, names, _ in os.walk(root, onerror=_warn_of_unreadable):
@@ -89,6 +89,6 @@ def _result_from(folder: RunFolder, record: dict[str, Any], rows: list[Row]) -> 
 
 
 def mean_and_spread(runs: list[Result]) -> tuple[float | None, float | None]:
-    """The spread is the sample standard deviation."""
+    """Returns the mean of the final losses, and their sample standard deviation."""
     losses = [each.val_loss for each in runs if each.val_loss is not None]
     return statistics.fmean(losses) if losses else None, statistics.stdev(losses) if len(losses) > 1 else None

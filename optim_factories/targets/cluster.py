@@ -44,12 +44,12 @@ def path_to_this_python() -> str:
 
 
 def for_local(value: object) -> str:
-    """torchx reads a variable's value as a template."""
+    """Escapes a variable's value, which torchx reads as a template."""
     return str(value).replace("$", "$$")
 
 
 def for_sbatch(value: object) -> str:
-    """Empty quotes break up what NeMo-Run would replace in the script: $$, its ${macros} and /nemo_run."""
+    """Quotes a variable's value, and breaks up what NeMo-Run would replace in the script: $$, ${...} and /nemo_run."""
     return shlex.quote(str(value)).replace("$", "$''").replace("/nemo_run", "/nemo''_run")
 
 
@@ -58,24 +58,21 @@ def check_env_vars(env_vars: object, report: Report) -> dict[str, object]:
         report.error("env_vars", env_vars, "use a mapping, such as {'NCCL_DEBUG': 'INFO'}")
         return {}
     for name, value in (env_vars or {}).items():
-        if (
-            not re.fullmatch(r"[^=\0]+", str(name))
-            or not isinstance(value, (str, int, float, os.PathLike))
-            or "\0" in str(value)
-        ):
+        is_text = isinstance(value, (str, int, float, os.PathLike)) and "\0" not in str(value)
+        if not (is_text and re.fullmatch(r"[^=\0]+", str(name))):
             report.error(f"env_vars.{name}", value, "use a name without =, and text without a null character")
     return {str(name): value for name, value in (env_vars or {}).items()}
 
 
 def use_this_python(executor: run.LocalExecutor) -> None:
-    """Workers take `python` and `torchrun` from PATH, which misses an environment that was not activated."""
+    """Puts this Python first on the workers' PATH, which misses an environment that was not activated."""
     executor.env_vars.setdefault(
         "PATH", for_local(os.pathsep.join((path_to_this_python(), os.environ.get("PATH", ""))))
     )
 
 
 def forward_env_vars(executor: run.SlurmExecutor) -> None:
-    """In a container, pyxis keeps the image's value of every variable that it is not told to take from the job."""
+    """Tells pyxis to take the job's variables into the container, where it would keep the image's values."""
     if executor.container_image and executor.env_vars:
         executor.container_env = list(dict.fromkeys([*(executor.container_env or ()), *executor.env_vars]))
 

@@ -36,7 +36,7 @@ def pytorch_optimizer_module(
     final_weight_decay: NonNegative | None = None,
     weight_decay_shape: RampShape = "linear",
 ) -> object:
-    """A PytorchOptimizerModule. `nemo_min_lr` is the floor that NeMo's factory would have fixed; it is only logged."""
+    """Builds a PytorchOptimizerModule. `nemo_min_lr`, the floor that NeMo's factory would fix, is only logged."""
     arguments = dict(locals())
     require_nemo(megatron=False)
     from optim_factories.hosts.nemo.pytorch import PytorchModule
@@ -60,7 +60,7 @@ def megatron_optimizer_module(
     final_weight_decay: NonNegative | None = None,
     weight_decay_shape: RampShape = "linear",
 ) -> object:
-    """A MegatronOptimizerModule."""
+    """Builds a MegatronOptimizerModule."""
     arguments = dict(locals())
     require_nemo(megatron=True)
     from optim_factories.hosts.nemo.megatron import MegatronModule

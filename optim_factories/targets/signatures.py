@@ -13,7 +13,7 @@ from optim_factories.core.checks import Values, annotations_of, checks_of, witho
 
 
 def plain(annotation: Any) -> Any:
-    """The parser knows neither `X | None`, Literal nor tuples, and takes 2e3 for an int only beside float."""
+    """Rewrites an annotation for NeMo-Run's parser, which lacks `X | None`, Literal and tuples, and 2e3 as an int."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         return plain(arguments[0])
@@ -41,8 +41,7 @@ def parseable(function: Function) -> Function:
 
 
 def parameters_of(cls: type, base: type = object) -> tuple[list[Parameter], list[Parameter]]:
-    """A dataclass's positional and keyword-only options, in the order that they are written. Those that only `base`
-    declares come last."""
+    """Lists a dataclass's positional and keyword-only options as they are written. Those of `base` come last."""
     fields = {each.name: each for each in dataclasses.fields(cls)}
     owners = [owner for owner in reversed(cls.__mro__) if owner not in base.__mro__]
     names = dict.fromkeys(
@@ -63,7 +62,7 @@ def positional(parameters: Iterable[Parameter]) -> list[Parameter]:
 
 
 def derive(path: str, definition: type, parameters: Iterable[Parameter], body: Callable[[Values], object]) -> Any:
-    """A function that is importable as `path`. It hands `body` the arguments that it was given."""
+    """Makes a function that is importable as `path`, and that hands `body` the arguments that it was given."""
     signature = inspect.Signature(list(parameters))
 
     def function(*args: object, **kwargs: object) -> object:
@@ -81,5 +80,5 @@ def defaults_of(parameters: Iterable[Parameter]) -> Values:
 
 
 def record_target(path: str, cls: type) -> Callable:
-    """For a small dataclass that is built as it is."""
+    """Makes the target of a small dataclass that is built as it is."""
     return derive(path, cls, itertools.chain(*parameters_of(cls)), lambda given: cls(**given))

@@ -17,7 +17,7 @@ _LOOK_AHEAD = 1 << 16
 
 
 def tokenize(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase | None) -> Tensor:
-    """One stream of ids. With no tokenizer, the bytes."""
+    """Returns the texts as one stream of ids, or with no tokenizer of bytes."""
     if tokenizer is None:
         stream = bytearray()
         for text in texts:
@@ -33,7 +33,7 @@ def tokenize(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase | None) ->
 
 
 def _parts(text: str) -> Iterator[str]:
-    """Cut after a line, or else before a word, or else anywhere."""
+    """Cuts a long text after a line, or else before a word, or else anywhere."""
     start = 0
     while start < len(text):
         window = start + _TOKENIZED_AT_ONCE, start + _TOKENIZED_AT_ONCE + _LOOK_AHEAD
@@ -46,7 +46,7 @@ def _parts(text: str) -> Iterator[str]:
 
 
 class Corpus:
-    """A batch depends on the step alone, so resuming and the number of ranks do not change what is learned."""
+    """Tokens, split for training and validation. A batch depends on the step alone, and not on resumes or ranks."""
 
     def __init__(self, tokens: Tensor, seq_length: int, data: str | None) -> None:
         self._window = seq_length + 1

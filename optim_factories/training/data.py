@@ -106,9 +106,8 @@ def _records(file: Path, text: str, text_key: str) -> Iterator[tuple[str, object
     """Returns the records of JSONL, known by its name or first line, or of a JSON list of objects. Else None."""
     suffix, first = file.suffix.lower(), re.match(r"\s*(\{[^\n]*)", text)
     head = first and _parsed(first[1])
-    is_lines = isinstance(head, dict) and (
-        text_key in head or (suffix == ".json" and first and text[first.end() :].strip())
-    )
+    has_more_lines = first is not None and suffix == ".json" and bool(text[first.end() :].strip())
+    is_lines = isinstance(head, dict) and (text_key in head or has_more_lines)
     if suffix in _JSON_LINES or is_lines:
         lines = enumerate((match[0] for match in _LINE.finditer(text)), 1)
         return ((f"line {number}", _parsed(line)) for number, line in lines if not line.isspace() and line)

@@ -41,9 +41,8 @@ class _StepBar(TQDMProgressBar):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: object, batch_idx: int
     ) -> None:
-        if self.is_enabled and (
-            trainer.global_step % self.refresh_rate == 0 or trainer.global_step == trainer.max_steps
-        ):
+        is_due = trainer.global_step % self.refresh_rate == 0 or trainer.global_step == trainer.max_steps
+        if self.is_enabled and is_due:
             self.train_progress_bar.n = trainer.global_step
             self.train_progress_bar.set_postfix(self.get_metrics(trainer, pl_module))
 
@@ -74,10 +73,8 @@ def _fit(job: Job, optim: Any, folder: RunFolder, ranks: int) -> None:
     optim.connect(model)
     trainer = _trainer(job, ranks, [start, records])
     size = sum(param.numel() for param in model.parameters())
-    device = trainer.strategy.root_device.type
-    logger.info(
-        "Training %s parameters on %s tokens: %s, %d rank(s).", f"{size:,}", f"{model.corpus.size:,}", device, ranks
-    )
+    place = f"{trainer.strategy.root_device.type}, {ranks} rank(s)"
+    logger.info("Training %s parameters on %s tokens: %s.", f"{size:,}", f"{model.corpus.size:,}", place)
     try:
         # The model draws each batch from the step, so the loader only ticks.
         trainer.fit(model, itertools.count(), ckpt_path=start.checkpoint)
@@ -85,10 +82,9 @@ def _fit(job: Job, optim: Any, folder: RunFolder, ranks: int) -> None:
             _finish(model, folder)
     except BaseException as error:
         if records.has_started:
+            status = "diverged" if isinstance(error, FloatingPointError) else "failed"
             with contextlib.suppress(OSError):  # a full disk may be the very error
-                folder.note(
-                    status="diverged" if isinstance(error, FloatingPointError) else "failed", error=_cause(error)
-                )
+                folder.note(status=status, error=_cause(error))
         if isinstance(error, SIGTERMException):  # Lightning's would exit with 0
             raise SystemExit(128 + signal.SIGTERM) from None
         raise

@@ -55,7 +55,7 @@ def launch(
 
 
 def prepare(task: run.Partial, executor: run.Executor, name: str) -> tuple[run.Partial, run.Executor]:
-    """Checked copies of both, with paths and launcher settled."""
+    """Returns checked copies of the task and the executor, with paths and launcher settled."""
     task, executor = _with_plain_values(task), built(executor)
     if executor is not None:
         executor = executor.clone()
@@ -91,7 +91,7 @@ def _with_plain_values(task: run.Partial) -> run.Partial:
 
 
 def _make_paths_absolute(task: run.Partial) -> None:
-    """A Slurm job starts in a folder of its own."""
+    """Makes the job's paths absolute, since a Slurm job starts in a folder of its own."""
     task.out_dir = task.out_dir or new_out_dir()
     for name in ("out_dir", "data", "model", "resume_from"):
         value = getattr(task, name)
@@ -100,7 +100,7 @@ def _make_paths_absolute(task: run.Partial) -> None:
 
 
 def raise_if_failed(experiment: run.Experiment) -> None:
-    """Call it after the experiment's `with` block, which waits for the jobs."""
+    """Raise JobFailed unless every job succeeded. Call it after the experiment's `with` block, which waits for them."""
     failures = [
         f"Job {job.id} ended {job.state.name}.\n{error_of(job.executor)}"
         for job in experiment.jobs

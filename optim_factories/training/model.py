@@ -60,7 +60,7 @@ class LanguageModel(pl.LightningModule):
         return sequences.split(self.job.micro_batch_size or self.job.batch_size // self.trainer.world_size)
 
     def training_step(self, batch: object, batch_idx: int) -> dict[str, Tensor]:
-        """A whole update. Lightning's accumulation counts batches, and slips when a resume changes their size."""
+        """Runs a whole update. Lightning's accumulation counts batches, and slips when a resume changes their size."""
         step, rank = self.global_step, self.global_rank
         # Hashed, because torch keeps only 32 bits of a seed. Seeding dropout by step makes a resume exact.
         tokens = self.corpus.batch(zlib.crc32(f"{self.job.seed} {step}".encode()), self.job.batch_size)
@@ -77,7 +77,7 @@ class LanguageModel(pl.LightningModule):
         return {"loss": loss, "total": total + loss.detach()}
 
     def optimizer_zero_grad(self, *_: object, **__: object) -> None:
-        """Lightning calls it between `training_step` and the last backward pass."""
+        """Keeps the gradients, since Lightning calls this between `training_step` and the last backward pass."""
 
     @property
     def scaler(self) -> Any:

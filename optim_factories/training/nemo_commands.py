@@ -19,7 +19,7 @@ _ANY_OPTION = "|".join(GROUP_OPTIONS)
 
 
 def check_nemos_commands() -> None:
-    """Only tasks that hold one of this package's configs are checked. The others are read as before."""
+    """Has NeMo-Run's commands check each task that holds one of our configs. Other tasks are read as before."""
     parse = RunContext.parse_fn
     if not hasattr(parse, "__wrapped__"):
         RunContext.parse_fn = functools.wraps(parse)(lambda *args, **kwargs: _parse_and_check(parse, *args, **kwargs))
@@ -42,7 +42,9 @@ def _parse_and_check(parse: Callable, context: RunContext, fn: Callable, args: l
         exports = context.to_yaml or context.to_toml or context.to_json
         if not report.problems and _holds_ours(task) and not exports:
             inspect_config(task, None, report, workers_of(None if context.direct else context.executor))
-        report.conclude() if context.dryrun or context.executor else report.raise_problems()  # else the run logs them
+        report.raise_problems()
+        if context.dryrun or context.executor:  # a run in this process logs the warnings itself
+            report.conclude()
     except OptimConfigError as error:
         raise RunContextError(str(error)) from error
     return task

@@ -58,7 +58,9 @@ def identity_of(settings: RunSettings) -> str:
 
 def completed(settings: RunSettings, others: Iterable[RunSettings]) -> RunSettings:
     """Adds checksums from other records of the same files. Release 21cd714 only sampled a model, and had no others."""
-    for other in others if settings else ():
+    if not settings:
+        return settings
+    for other in others:
         if str(_checksum_in(other.get("model"))).startswith(f"{_checksum_in(settings.get('model'))}#"):
             settings = settings | {"model": other["model"]}
         if str(other.get("resume_from")).startswith(f"{settings.get('resume_from')}@"):

@@ -12,6 +12,13 @@ from optim_factories.core.files import decode, replacing
 Row = dict[str, str]
 
 
+def _check_numbers(row: Row) -> None:
+    """Raises ValueError if the step or a figure is no number."""
+    int(row["step"])
+    for key in row.keys() - {"name"}:
+        float(row[key] or 0)
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
@@ -30,7 +37,9 @@ class Table:
             if tuple(header) not in (self.columns, self.older_columns):
                 raise ValueError(header)
             rows = [dict.fromkeys(self.columns, "") | dict(zip(header, line, strict=False)) for line in whole]
-            return [row for row in rows if [int(row["step"]), *(float(row[key] or 0) for key in row.keys() - {"name"})]]
+            for row in rows:
+                _check_numbers(row)
+            return rows
         except (OSError, ValueError, csv.Error):
             raise self.refusal(self.path) from None
 

@@ -14,7 +14,7 @@ from optim_factories.runtime.norms import norm_over
 
 
 def work_with_callbacks(trainer: Any, optimizer: Optimizer) -> None:
-    """Call it from `configure_optimizers`."""
+    """Connects a new optimizer to the Trainer's loggers, checkpoints and callbacks, in `configure_optimizers`."""
     callbacks = getattr(trainer, "callbacks", ())
     connect_monitor(trainer, optimizer)
     load_as_saved(trainer, optimizer)

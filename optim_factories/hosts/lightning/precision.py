@@ -10,7 +10,7 @@ from optim_factories.runtime.scaler import LossScaler
 
 
 class ScaledFP16(MixedPrecision):
-    """`Trainer(plugins=ScaledFP16(...))`. Lightning's own "16-true" has fp16 parameters and no loss scaling."""
+    """A precision plugin for `Trainer(plugins=...)` that scales the loss in "16-true" too, as Lightning's does not."""
 
     def __init__(self, precision: str = "16-mixed", scaler: LossScaler | None = None) -> None:
         if precision not in ("16-mixed", "16-true"):

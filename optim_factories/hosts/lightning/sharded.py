@@ -12,7 +12,7 @@ from optim_factories.core.errors import refusal
 
 
 def load_as_saved(trainer: Any, optimizer: Optimizer) -> None:
-    """Call it from `configure_optimizers`."""
+    """Has ModelParallelStrategy read the optimizer's state as the file has it. Call it in `configure_optimizers`."""
     strategy: Any = getattr(trainer, "strategy", None)
     if is_a(strategy, "ModelParallelStrategy") and is_a(optimizer, "ManagedOptimizer"):
         strategy.load_checkpoint = functools.partial(_load, strategy, optimizer)
@@ -25,11 +25,10 @@ def _load(strategy: Any, optimizer: Any, checkpoint_path: str | Path, *args: obj
         checkpoint = type(strategy).load_checkpoint(strategy, checkpoint_path, *args, **options)
     if strategy.optimizers:  # there are none outside a fit
         path = Path(strategy.broadcast(checkpoint_path))
-        saved = (
-            state_in_folder(path, "optimizer_0", optimizer)
-            if path.is_dir()
-            else next(iter(checkpoint.get("optimizer_states", ())), None)
-        )
+        if path.is_dir():
+            saved = state_in_folder(path, "optimizer_0", optimizer)
+        else:
+            saved = next(iter(checkpoint.get("optimizer_states", ())), None)
         if saved is None:
             raise refusal("checkpoint", str(path), "it holds no optimizer's state; load only its weights")
         optimizer.load_state_dict(saved)

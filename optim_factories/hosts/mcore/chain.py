@@ -25,8 +25,7 @@ from optim_factories.runtime.health import from_all_ranks
 from optim_factories.runtime.monitor import Monitor, Monitored
 from optim_factories.runtime.released_runs import log_routes_on_resume
 from optim_factories.runtime.runners.base import is_elementwise
-from optim_factories.runtime.sharding import Placement
-from optim_factories.runtime.slots import slots_of
+from optim_factories.runtime.slots import slots_of_a_matrix
 
 _SIZES = ("tensor_model_parallel_size", "expert_tensor_parallel_size")
 
@@ -93,10 +92,8 @@ class Chain(mcore.ChainedOptimizer, Monitored):
 
     def _layout(self) -> dict[str, object]:
         """Returns the settings that decide which tensors the state has."""
-        slots = slots_of(self._update, torch.empty(0), Placement((2, 2)))
-        layout: dict[str, object] = {
-            "optimizer state": [slot.name for slot in slots if slot.shape is None and slot.name != AVERAGE]
-        }
+        names = [slot.name for slot in slots_of_a_matrix(self._update) if slot.shape is None and slot.name != AVERAGE]
+        layout: dict[str, object] = {"optimizer state": names}
         for route in self._settings.routes():
             if route.option:
                 layout[f"optimizer_fn.{route.option}"] = route.spared and sorted(route.spared)
@@ -152,12 +149,10 @@ class Chain(mcore.ChainedOptimizer, Monitored):
             checkpoint.check_same_optimizer(saved[OURS], identity_of(self._update))
         began_then, settings = checkpoint.began_in_format_1([saved]) and not may_switch, self._settings
         log_routes_on_resume(settings.routes(), began_then, settings.as_released)
-        if (
-            began_then
-            and not settings.as_released
-            and not (len(settings.routes()) == 1 and is_elementwise(self._update))
-        ):
-            self._install(self._groups.as_released())
+        if began_then and not settings.as_released:
+            has_routes_or_splits = len(settings.routes()) > 1 or not is_elementwise(self._update)
+            if has_routes_or_splits:
+                self._install(self._groups.as_released())
         for field, value in self._layout().items():
             old, is_a_size = saved["layout"].get(field), field in _SIZES
             if old != value and not (may_switch and (old is None or not is_a_size)):

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor, nn
 
 from optim_factories.core.errors import refusal
 from optim_factories.groups.parameters import Entry
+from optim_factories.runtime.sharding import from_every_rank
 
 Description = Any
 """A ShardedTensor, or a ShardedTensorFactory, which saves one tensor as several."""
@@ -56,8 +56,7 @@ def describe(
 
     kind_of = {id(entry.param): kind for entry, kind in state_kinds}
     stacks_of = {key: {each.key for each in tensors_of(own) if each.prepend_axis_num} for key, own in by_id.items()}
-    ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, ({(stack, kind_of.get(key)) for key in by_id for stack in stacks_of[key]}, missing))
+    ranks = from_every_rank(({(stack, kind_of.get(key)) for key in by_id for stack in stacks_of[key]}, missing))
 
     kinds_in_stack = defaultdict(set)
     for stack, kind in set().union(*(pairs for pairs, _ in ranks)):

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ from optim_factories.hosts.mcore.descriptions import Descriptions, describe
 from optim_factories.hosts.mcore.layout import tensor_group_of
 from optim_factories.runtime.batch import Group
 from optim_factories.runtime.released_runs import released_roles
+from optim_factories.runtime.sharding import from_every_rank
 
 
 @dataclass(frozen=True)
@@ -183,9 +183,8 @@ def _is_spread(entry: Entry) -> bool:
 
 
 def _whole_survey(mine: Survey) -> Survey:
-    return Survey(
-        *(list(dict.fromkeys(item for each in lists for item in each)) for lists in zip(*_gather(mine), strict=True))
-    )
+    by_field = zip(*_gather(mine), strict=True)
+    return Survey(*(list(dict.fromkeys(item for each in ranks for item in each)) for ranks in by_field))
 
 
 def _speaks_for_its_replicas() -> bool:
@@ -194,6 +193,5 @@ def _speaks_for_its_replicas() -> bool:
 
 
 def _gather(mine: Any) -> list[Any]:
-    ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, mine if _speaks_for_its_replicas() else None)
+    ranks = from_every_rank(mine if _speaks_for_its_replicas() else None)
     return [rank for rank in ranks if rank is not None]

@@ -24,7 +24,7 @@ def other_optimizer(name: str, remedy: str = START_AFRESH) -> OptimConfigError:
 
 
 def common_state(folder: object) -> dict[str, Any]:
-    """All but the sharded tensors. Judge it before they are read, since a misfit there is blamed on the parallelism."""
+    """Reads all of a checkpoint but its sharded tensors, whose misfits Megatron would blame on the parallelism."""
     is_distributed = dist_checkpointing.core.check_is_distributed_checkpoint(folder)
     return dist_checkpointing.load_common_state_dict(folder) if is_distributed else {}
 
@@ -32,7 +32,9 @@ def common_state(folder: object) -> dict[str, Any]:
 def carry_rates(saved_groups: list[Group], groups: list[Group]) -> None:
     """Puts each group at the point of the schedule that the checkpoint was at, under its new peak."""
     saved = [(group, peak) for group in saved_groups if (peak := _saved_peak(group))]
-    for group in groups if saved else ():
+    if not saved:
+        return
+    for group in groups:
         source, peak = next((pair for pair in saved if pair[1] == peak_of(group)), saved[0])
         carry_rate({"lr": source["lr"]}, peak, group, peak_of(group))
 
@@ -50,8 +52,9 @@ class ResumeGuard:
         optimizer.load_state_dict, optimizer.sharded_state_dict = self.load_state_dict, self.sharded_state_dict
         optimizer.check_fits = self.check_fits
         self._parts = getattr(optimizer, "chained_optimizers", [optimizer])
-        for part in self._parts if self._name == "megatron_sgd" else ():
-            part.init_state_fn = part.init_state_fn or _add_momentum_buffers
+        if self._name == "megatron_sgd":
+            for part in self._parts:
+                part.init_state_fn = part.init_state_fn or _add_momentum_buffers
 
     @torch.no_grad()
     def sharded_state_dict(self, model_state: object, is_loading: bool = False, **kwargs: Any) -> dict:
@@ -63,9 +66,9 @@ class ResumeGuard:
                 _make_missing_state(part)
         model_state = self._groups.describe(model_state).by_id or model_state  # under FSDP it has plain tensors
         described = self._describe_shards(model_state, is_loading=is_loading, **kwargs)
-        # A load merges lists with the first rank's saved ones, which differ by stage and by config.
-        for holder in _holders_in(described, "param_groups") if is_loading else ():
-            del holder["param_groups"]
+        if is_loading:  # a load merges lists with the first rank's saved ones, which differ by stage and by config
+            for holder in _holders_in(described, "param_groups"):
+                del holder["param_groups"]
         for holder in _holders_in(described, _MASTERS):
             groups = enumerate(holder.pop(_MASTERS))
             holder[_BY_PLACE] = {(group, index): each for group, own in groups for index, each in enumerate(own)}
@@ -79,7 +82,7 @@ class ResumeGuard:
 
     @torch.no_grad()  # the shards of fp32 parameters are views of them, and Megatron copies into those
     def load_state_dict(self, state_dict: Any) -> None:
-        """Megatron would overwrite each group with the saved one of equal multipliers, so it gets today's instead."""
+        """Loads the state with today's groups. Megatron would take the saved ones that have equal multipliers."""
         self.check_fits(state_dict)
         saved_groups, holders = groups_in(state_dict), _holders_in(state_dict, "param_groups")
         counts = next(({"step": group["step"]} for group in saved_groups if group.get("step") is not None), {})
@@ -106,7 +109,7 @@ def _make_missing_state(part: Any) -> None:
 
 
 def _add_momentum_buffers(optimizer: Optimizer, config: object) -> None:
-    """A checkpoint is read into existing state. Megatron 0.15 makes none for SGD, and so cannot resume it."""
+    """Makes the state that a checkpoint is read into. Megatron 0.15 makes none for SGD, and so cannot resume it."""
     for group in optimizer.param_groups:
         # torch's SGD keeps no buffer without momentum; TE's and Apex's do.
         if group["momentum"] or not isinstance(optimizer, torch.optim.SGD):
@@ -115,7 +118,7 @@ def _add_momentum_buffers(optimizer: Optimizer, config: object) -> None:
 
 
 def _holders_in(state: object, key: str) -> list[dict[str, Any]]:
-    """The dicts that have the key. Megatron nests them differently for each optimizer class and checkpoint format."""
+    """Finds the dicts that have the key. Megatron nests them differently for each optimizer class and format."""
     if isinstance(state, dict):
         if key in state:
             return [state]

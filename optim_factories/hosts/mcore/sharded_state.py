@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.optimizer import make_sharded_optimizer_tensor
@@ -21,7 +20,7 @@ from optim_factories.core.declarations import AVERAGE, Shape, Slot
 from optim_factories.hosts.mcore.descriptions import own_key, tensors_of
 from optim_factories.hosts.mcore.layout import holds_local_experts
 from optim_factories.hosts.mcore.shards import Shard, ShardOptimizer
-from optim_factories.runtime.sharding import Cut, exchange
+from optim_factories.runtime.sharding import Cut, exchange, from_every_rank
 from optim_factories.runtime.slots import stored_dtype
 from optim_factories.runtime.small_state import as_kept
 from optim_factories.runtime.state import new_step
@@ -47,10 +46,7 @@ class StateTensors:
         }
         # The layers of a stack share a key. So all read what one of them wants, and bf16 only if all are small.
         shaped = ((shard, slot) for part in parts for shard in part.optimizer.shards for slot in self._own[id(shard)])
-        ranks: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(
-            ranks, {(self._key(shard), s.name, not s.bits) for shard, s in shaped if s.shape is None}
-        )
+        ranks = from_every_rank({(self._key(shard), s.name, not s.bits) for shard, s in shaped if s.shape is None})
         self._dtypes: dict[str, dict[str, torch.dtype]] = defaultdict(dict)
         for key, name, is_wide in sorted(set().union(*ranks)):
             self._dtypes[key][name] = torch.float32 if is_wide else torch.bfloat16

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from megatron.core import dist_checkpointing
 
 from optim_factories.core.declarations import Slot
@@ -11,6 +10,7 @@ from optim_factories.groups.megatron import for_any_expert
 from optim_factories.hosts.mcore.resume import OURS
 from optim_factories.hosts.mcore.sharded_state import PREFIX, WEIGHTS
 from optim_factories.hosts.mcore.shards import Shard
+from optim_factories.runtime.sharding import from_every_rank
 from optim_factories.runtime.switch import KEPT, log_switch
 
 REROUTED = "param_rules' optimizers"
@@ -54,18 +54,16 @@ class Source:
             return by_rule.partition(" with ")[0]
         cls = find_optimizer(self._saved[OURS]["optimizer"])
         updates = [route.update for route in routes_of(cls.from_group(self._saved["settings"]))] if cls else []
-        for update in reversed(updates) if len(updates) > 1 else ():
-            slots = (
-                slot for slot in update.state_slots(shard.placement.shape) if slot.shape is None and not slot.per_row
-            )
-            if all(f"{PREFIX}.{slot.name}.{key}" in self._keys for slot in slots):
-                return update.family
+        if len(updates) > 1:
+            for update in reversed(updates):
+                slots = [s for s in update.state_slots(shard.placement.shape) if s.shape is None and not s.per_row]
+                if all(f"{PREFIX}.{slot.name}.{key}" in self._keys for slot in slots):
+                    return update.family
         return self._saved[OURS]["rule"]
 
     def log_afresh(self) -> list[str]:
         """Logs and returns the names that start afresh, on any rank. Every rank has to call it."""
-        ranks: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(ranks, (self._names, self._afresh))
+        ranks = from_every_rank((self._names, self._afresh))
         afresh = {name: family for _, own in ranks for name, family in own.items()}
         log_switch(afresh.items(), len({name for names, _ in ranks for name in names}) - len(afresh))
         return list(afresh)

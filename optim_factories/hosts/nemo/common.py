@@ -26,7 +26,7 @@ def checked_settings(module: object) -> Settings:
 
 
 def unscaled_rate(optimizer: Optimizer) -> float:
-    """The current rate with no group's multiplier in it."""
+    """Returns the current rate with no group's multiplier in it."""
     for group in optimizer.param_groups:
         if multiplier := group.get("pre_lr_mult", group.get("lr_mult", 1.0)):
             return float(group["lr"]) / multiplier

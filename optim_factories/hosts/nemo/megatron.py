@@ -22,11 +22,10 @@ from optim_factories.core.megatron import (
     NEEDS_MEGATRON,
     check_against_plugin,
     precision_of,
-    warn_of_no_clipping,
 )
 from optim_factories.core.resolve import Settings, resolve
 from optim_factories.core.settings import warn_of_unset_warmup
-from optim_factories.hosts.contract import check_nans_reach_the_optimizer, check_runs_under_megatron
+from optim_factories.hosts.contract import check_fits_megatron_strategy
 from optim_factories.hosts.lightning.callbacks import log_figures
 from optim_factories.hosts.lightning.length import step_size_of, trainer_of
 from optim_factories.hosts.mcore.groups import group_for_megatron
@@ -37,7 +36,7 @@ from optim_factories.hosts.nemo.schedule import flat_schedule
 
 
 class MegatronModule(RateKeeper, MegatronOptimizerModule):
-    """Its attributes are the config's root arguments, read when the strategy asks for the optimizer."""
+    """NeMo's module for any config. Its attributes are the root arguments, read when the strategy asks."""
 
     __wrapped_init__ = True  # NeMo would record this class in checkpoints; `_record` writes NeMo's instead
     config: OptimizerConfig
@@ -84,10 +83,8 @@ class MegatronModule(RateKeeper, MegatronOptimizerModule):
         if settings.path == "megatron":
             self._check_precision(trainer, report)
         else:
-            check_runs_under_megatron(settings, report)
-            warn_of_no_clipping(settings.norm_limit, report)
             ddp = getattr(trainer.strategy, "ddp_config", None)
-            check_nans_reach_the_optimizer(settings, ddp, precision_of(vars(self.config)), report)
+            check_fits_megatron_strategy(settings, ddp, precision_of(vars(self.config)), report)
             vars(self.config).update(_shared_fields(settings))
         if self.lr_scheduler is None and settings.groups.ramps_decay:
             self.lr_scheduler = flat_schedule()

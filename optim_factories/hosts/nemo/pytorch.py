@@ -21,7 +21,7 @@ from optim_factories.runtime.scheduler import was_in_charge
 
 
 class PytorchModule(RateKeeper, PytorchOptimizerModule):
-    """Its attributes are the config's root arguments, read when the trainer asks for the optimizer."""
+    """NeMo's module for a PyTorch-path config. Its attributes are the root arguments, read when the trainer asks."""
 
     __wrapped_init__ = True  # as in NeMo, this path is not part of a model's recorded context
     _carrier: MegatronOptimizerModule | None = None
@@ -32,7 +32,7 @@ class PytorchModule(RateKeeper, PytorchOptimizerModule):
         require_backends(checked_settings(self))
 
     def connect(self, model: LightningModule) -> None:
-        """The strategy is not known yet, so a model that could train under Megatron is prepared for both."""
+        """Becomes the model's optimizer. The strategy is not known yet, so a Megatron model is prepared for both."""
         if isinstance(getattr(model, "optim", None), MegatronOptimizerModule) or _has_megatron_config(model):
             from optim_factories.hosts.nemo.megatron import CarrierModule
 

@@ -18,7 +18,7 @@ from optim_factories.runtime.scheduler import ScheduledLR
 
 
 class ScheduleModule(LRSchedulerModule):
-    """Its options are attributes, read when the optimizer is set up."""
+    """NeMo's module for one of our schedules. Its options are attributes, read when the optimizer is set up."""
 
     __wrapped_init__ = True  # NeMo would record this class in checkpoints; `_record` writes NeMo's instead
 
@@ -36,7 +36,7 @@ class ScheduleModule(LRSchedulerModule):
 
     @property
     def max_steps(self) -> int | None:
-        """A configured length survives assignment, because MegatronStrategy assigns the trainer's to every schedule."""
+        """The configured length, or else the last one assigned. MegatronStrategy assigns one to every schedule."""
         if self._has_own_length() or not self._assigned_lengths:
             return self._own_length
         return self._assigned_lengths[-1]
@@ -70,7 +70,7 @@ class ScheduleModule(LRSchedulerModule):
         return {"optimizer": optimizer, "lr_scheduler": entry, "monitor": settings.shape and settings.shape.monitor}
 
     def _drop_assignments_by_strategy(self, trainer: Trainer, report: Report) -> None:
-        """The trainer is asked directly, which also covers runs defined by epochs."""
+        """Forgets the lengths that came from the trainer. Asking it directly also covers runs defined by epochs."""
         if hasattr(trainer, "max_steps"):
             self._assigned_lengths = [n for n in self._assigned_lengths if n not in (None, trainer.max_steps)]
         if self._has_own_length() and self._assigned_lengths:
@@ -88,7 +88,7 @@ class ScheduleModule(LRSchedulerModule):
                 recorded.lr_scheduler = self.__io__
 
     def _record(self, settings: ScheduleSettings, values: Mapping[str, object]) -> None:
-        """A checkpoint's context must load without this package, and only the cosine has a twin in NeMo."""
+        """Notes NeMo's twin of the schedule, which only the cosine has, so a context loads without this package."""
         self.__io__ = None
         if self.name == "cosine_annealing" and not settings.options.get("start_step"):
             known = {key: values[key] for key in ("max_steps", "min_lr") if key in values}
@@ -104,7 +104,7 @@ class ScheduleModule(LRSchedulerModule):
 
 
 def flat_schedule() -> ScheduleModule:
-    """For a config without a schedule, whose decay ramp needs a scheduler all the same."""
+    """Returns a flat schedule, for a config that has none but whose decay ramp needs a scheduler."""
     return ScheduleModule(SCHEDULES["flat"], {"max_steps": None})
 
 

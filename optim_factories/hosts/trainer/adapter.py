@@ -126,11 +126,10 @@ class _Adapter(TrainerCallback):
         if not hasattr(optimizer, "monitor"):
             return
         optimizer.monitor.listener, trainer = self._figures.update, self._trainer
-        owner, name = (
-            (trainer, "_clip_grad_norm")
-            if hasattr(trainer, "_clip_grad_norm")
-            else (trainer.accelerator, "clip_grad_norm_")
-        )
+        if hasattr(trainer, "_clip_grad_norm"):
+            owner, name = trainer, "_clip_grad_norm"
+        else:
+            owner, name = trainer.accelerator, "clip_grad_norm_"
 
         def clip(*args: object, **kwargs: object) -> object:
             norm = getattr(type(owner), name)(owner, *args, **kwargs)
@@ -176,7 +175,7 @@ class _Adapter(TrainerCallback):
         self._known_arguments = now
 
     def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
-        """The Trainer does not advance a schedule over an fp16 overflow, nor resume one that it did not save."""
+        """Moves the schedule to the Trainer's step, as an fp16 overflow or a foreign checkpoint leaves it behind."""
         scheduler = self._trainer.lr_scheduler
         if isinstance(scheduler, ScheduledLR):
             scheduler.checks_pace = False

@@ -20,8 +20,7 @@ from optim_factories.hosts.trainer.sharder import Build, Sharder, check_runs_on_
 from optim_factories.runtime.folders import state_in_folder
 from optim_factories.runtime.optimizer import ManagedOptimizer
 from optim_factories.runtime.scheduler import ScheduledLR
-from optim_factories.runtime.sharding import Placement
-from optim_factories.runtime.slots import slots_of
+from optim_factories.runtime.slots import slots_of_a_matrix
 
 _PEFT = "base_model.model."
 
@@ -33,7 +32,7 @@ def _loading_with(load: Callable) -> contextlib.AbstractContextManager:
 
 
 def _state_of(update: Update) -> list[str]:
-    return [slot.name for slot in slots_of(update, torch.empty(0, dtype=torch.bfloat16), Placement((2, 2)))]
+    return [slot.name for slot in slots_of_a_matrix(update, torch.bfloat16)]
 
 
 def _load_adapters(model: Any, weights: dict[str, Any], *args: Any, **options: Any) -> object:

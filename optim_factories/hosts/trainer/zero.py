@@ -89,7 +89,7 @@ class Zero(Sharder):
 
 
 def _check_same_groups(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """DeepSpeed loads each group's flat weights by position, and would give them to other parameters."""
+    """Refuses a checkpoint with other groups. DeepSpeed would give their flat weights to other parameters."""
     ours = [group["param_names"] for group in optimizer.param_groups]
     if ours != [group.get("param_names") for group in saved["param_groups"]]:
         remedy = (

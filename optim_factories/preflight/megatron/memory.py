@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 class _Held(NamedTuple):
-    """A parameter on one model-parallel rank."""
+    """A parameter's place in one of Megatron's buffers."""
 
     elements: int
     cost: Cost | None

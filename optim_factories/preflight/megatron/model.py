@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from optim_factories.core.calls import is_a, is_config, plain_containers, read_call
-from optim_factories.core.errors import OptimConfigError, Report
+from optim_factories.core.errors import OptimConfigError, Report, cause_of
 from optim_factories.core.resolve import Settings
 from optim_factories.core.update import Update
 from optim_factories.preflight.megatron import builder
@@ -61,8 +61,7 @@ def skeleton_of(recipe: Any, settings: Settings, report: Report, with_vocabulary
         return answer
     weights, found = answer
     report.problems += found.problems
-    for warning in found.warnings:
-        report.warn(warning)
+    report.warn(*found.warnings)
     return Skeleton(blueprint, weights)
 
 
@@ -81,7 +80,7 @@ def _ask(function: Callable[..., Result], *arguments: object, by_value: Collecti
     except Exception as error:  # whatever NeMo or a user's model raises
         if isinstance(error, BrokenExecutor):
             _second_process.cache_clear()
-        return f"Megatron could not build the model here ({type(error).__name__}: {str(error).strip()[:300]})"
+        return f"Megatron could not build the model here ({cause_of(error)})"
 
 
 def _pickled(value: object, by_value: Collection[str]) -> bytes:
@@ -102,7 +101,7 @@ def _call(pickled: bytes) -> Any:
 
 @functools.cache
 def _second_process(owner: int) -> Any:
-    """Unlike multiprocessing, loky does not run the user's script again."""
+    """Returns this process's helper. Unlike multiprocessing, loky does not run the user's script again."""
     from joblib.externals.loky import ProcessPoolExecutor
 
     hidden = {"CUDA_VISIBLE_DEVICES": ""}

@@ -48,12 +48,12 @@ class Runner:
         for indices in split_by(len(had_state), had_state):
             part = replace(batch.pick(indices), slots=slots, number=1 + had_state[indices[0]])
             part.columns = self._fit_columns(part)
-            for state in part.states if MASTER not in names else ():
-                state.pop(MASTER, None)  # after a cast to fp32 it would go stale
+            if MASTER not in names:
+                for state in part.states:
+                    state.pop(MASTER, None)  # after a cast to fp32 it would go stale
             if update.counts_steps:
-                part.columns[STEP] = fit_steps(
-                    part, part.device if self.counts_on_device(update) else torch.device("cpu")
-                )
+                device = part.device if self.counts_on_device(update) else torch.device("cpu")
+                part.columns[STEP] = fit_steps(part, device)
             yield part
 
     def _fit_columns(self, batch: Batch) -> dict[str, list[Tensor]]:
@@ -120,9 +120,8 @@ class PassRunner(Runner):
             moves += sum(WEIGHTS in bound.program.writes for bound in bounds)
             if moves > 1 and (batch.modifiers or batch.changes):
                 option = batch.modifiers[0].option if batch.modifiers else "health_every"
-                raise refusal(
-                    option, getattr(batch.update, option), "it needs an update that moves the weights in one pass"
-                )
+                remedy = "it needs an update that moves the weights in one pass"
+                raise refusal(option, getattr(batch.update, option), remedy)
             if placement.obstacle and not _needs_no_whole_tensor(batch, bounds, placement):
                 raise refusal("optim", batch.update.name, placement.obstacle)
             if isinstance(request, MatrixPass):
@@ -184,9 +183,8 @@ class LibraryRunner(Runner):
     def step(self, batch: Batch, scale: Tensor | None) -> Iterator[list[Tensor]]:
         dtype, device = working_dtype(batch.update, batch.params[0]), batch.device
         staged = (dtype, device) != (batch.weights[0].dtype, batch.weights[0].device)
-        for bucket in map(
-            batch.pick, batch.buckets(bounded=staged or bool(batch.changes) or batch.grads[0].dtype != dtype)
-        ):
+        makes_copies = staged or bool(batch.changes) or batch.grads[0].dtype != dtype
+        for bucket in map(batch.pick, batch.buckets(bounded=makes_copies)):
             weights, grads = bucket.weights, bucket.grads
             if (dtype, device) != (grads[0].dtype, grads[0].device):
                 grads = [grad.to(device, dtype) for grad in grads]

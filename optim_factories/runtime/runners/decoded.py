@@ -43,20 +43,12 @@ def run_in_parts(run: Callable[[Batch, Bound], list[Tensor]], batch: Batch, boun
 def _parts(batch: Batch) -> Iterator[tuple[list[int], Batch]]:
     """Yields runs of small tensors, and slices of large ones, with the indices of their tensors."""
     limit, can_cut = at_once(batch.device), batch.is_plain and not batch.update.by_shape
-    indices: list[int] = []
-    filled = 0
-    for index, size in enumerate(batch.sizes):
-        if indices and filled + size > limit:
-            yield indices, batch.pick(indices)
-            indices, filled = [], 0
-        if size > limit and can_cut:
+    for indices in batch.runs(limit):
+        if can_cut and (size := batch.sizes[indices[0]]) > limit:
             for start in range(0, size, limit):
-                yield [index], batch.sliced([index], [slice(start, start + limit)], flat=True)
+                yield indices, batch.sliced(indices, [slice(start, start + limit)], flat=True)
         else:
-            indices.append(index)
-            filled += size
-    if indices:
-        yield indices, batch.pick(indices)
+            yield indices, batch.pick(indices)
 
 
 class _Stretch:
@@ -93,10 +85,9 @@ class _Stretch:
             return
         noise = codec.first_noise(self._indices(), batch.seed)
         if WEIGHTS in written and batch.has_rests:
-            for tensors, values in zip(
-                (batch.weights, batch.masters), codec.split_master(written[WEIGHTS], noise), strict=True
-            ):
-                self._store(values, tensors)
+            weights, rests = codec.split_master(written[WEIGHTS], noise)
+            self._store(weights, batch.weights)
+            self._store(rests, batch.masters)
         elif WEIGHTS in written:
             self._store(codec.to_bf16(written[WEIGHTS], noise), batch.weights)
         for column, slot in enumerate(batch.buffer_slots, STATE):
@@ -104,9 +95,8 @@ class _Stretch:
             if column in written and slot.bits == 16:
                 self._store(codec.to_bf16(written[column], noise), batch.columns[slot.name])
             elif column in written:
-                for places, values in zip(
-                    self._packed(slot), codec.encode(written[column], noise, slot.mantissa_bits), strict=True
-                ):
+                encoded = codec.encode(written[column], noise, slot.mantissa_bits)
+                for places, values in zip(self._packed(slot), encoded, strict=True):
                     torch._foreach_copy_(places, values.to(torch.uint8).view(-1).split(list(map(len, places))))
 
     def _indices(self) -> Tensor:

@@ -22,7 +22,7 @@ _ARGUMENTS = {
 
 
 class _OnLists(fx.Interpreter):
-    """Each node's value is a list with an item per tensor, or one number for all."""
+    """Runs a graph in which each node's value is a list with an item per tensor, or one number for all."""
 
     def run_node(self, node: fx.Node) -> Any:
         if node.op in ("placeholder", "output"):

@@ -67,10 +67,9 @@ class Eager(PassRunner):
             size = batch.weights[bundle[0].start].numel()
             box, offset = batch.placement(bundle[0].start).window() if by_shape else ([range(size)], 0)
             shape = tuple(map(len, box))
-            is_padded = program.terms and size < math.prod(shape)
-            mask = (
-                _gather([torch.ones(size, dtype=torch.bool, device=batch.device)], shape, offset) if is_padded else None
-            )
+            mask = None
+            if program.terms and size < math.prod(shape):
+                mask = _gather([torch.ones(size, dtype=torch.bool, device=batch.device)], shape, offset)
             parts = [{at: _Rows(columns[at][rows], shape, offset, batch) for at in used} for rows in bundle]
             blocks = [[*(own[at].block if at in used else None for at in range(len(columns))), mask] for own in parts]
             own = [[_inside(factor[rows], box) for factor in factors] for rows in bundle]
@@ -146,9 +145,7 @@ def _as_tensor(values: tuple[float, ...], dtype: torch.dtype, device: torch.devi
 def _compiles_faithfully(program: Program) -> bool:
     """Tells whether a kernel takes its numbers as tensors, and has no cast or copy that Inductor would drop."""
     *nodes, _ = program.device.graph.nodes
-    if any(
-        getattr(node.meta["dtype"], "is_floating_point", False) and node.meta["dtype"].itemsize < 4 for node in nodes
-    ):
+    if any(map(_is_narrow_float, (node.meta["dtype"] for node in nodes))):
         return False
     dtypes = [node.meta["dtype"] for node in nodes if node.op == "placeholder"]
     tensors = [torch.empty(1, dtype=each, device="meta") for each in dtypes if isinstance(each, torch.dtype)]
@@ -157,6 +154,10 @@ def _compiles_faithfully(program: Program) -> bool:
     except (RuntimeError, TypeError):
         return False
     return not _moves_an_overwritten_column(program, dtypes)
+
+
+def _is_narrow_float(dtype: object) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < 4
 
 
 def _moves_an_overwritten_column(program: Program, dtypes: list) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from optim_factories.core.declarations import MASTER, Slot
+from optim_factories.core.errors import cause_of
 from optim_factories.core.log import warn_once
 from optim_factories.core.update import Pass, Update, gradient_squares
 from optim_factories.runtime.addresses import addresses_of
@@ -102,7 +103,7 @@ def _upload(values: Tensor, device: torch.device) -> Tensor:
 
 
 class Triton(Foreach):
-    """A program that Triton cannot run, or runs wrongly, goes to torch's foreach operations with a warning."""
+    """Runs a program as one launch. One that Triton cannot run, or runs wrongly, goes to foreach with a warning."""
 
     description = "a Triton kernel"
 
@@ -124,9 +125,8 @@ class Triton(Foreach):
         """Tells whether the program gives torch's results on small tensors of the batch's dtypes. It is tried once."""
         if (key := (bound.program, self._device, Forms.of(batch))) not in _is_right:
             try:
-                for ours, torchs in zip(
-                    *(_trial(run, batch, bound) for run in (self._run, super().run_on_any)), strict=True
-                ):
+                trials = _trial(self._run, batch, bound), _trial(super().run_on_any, batch, bound)
+                for ours, torchs in zip(*trials, strict=True):
                     tolerance = max(1e-4, 2 * torch.finfo(ours.dtype).eps)
                     # A sign may flip where its argument is rounding noise.
                     if (wrong := 1 - ours.isclose(torchs, tolerance, tolerance, True).float().mean().item()) > 1e-3:
@@ -137,8 +137,7 @@ class Triton(Foreach):
                     raise ArithmeticError("it copies numbers wrongly")
                 _is_right[key] = True
             except Exception as error:  # Triton is missing, or its compiler or driver fails in any of many ways
-                cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
-                warn_once(f"Triton is not usable on {self._device} ({cause}); using torch's operations.")
+                warn_once(f"Triton is not usable on {self._device} ({cause_of(error)}); using torch's operations.")
                 _is_right[key] = False
         return _is_right[key]
 
@@ -220,10 +219,8 @@ class Triton(Foreach):
                 self._blocks.clear()
             blocks = (np.array(sizes, np.int64) + BLOCK - 1) // BLOCK
             owners = torch.from_numpy(np.arange(len(sizes), dtype=np.int32).repeat(blocks))
-            known = self._blocks[sizes] = (
-                _upload(owners, self._device),
-                np.column_stack([sizes, blocks.cumsum() - blocks]),
-            )
+            counts = np.column_stack([sizes, blocks.cumsum() - blocks])
+            known = self._blocks[sizes] = _upload(owners, self._device), counts
         return known
 
     def _stack(self, tensors: list[Tensor]) -> Tensor:

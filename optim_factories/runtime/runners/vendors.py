@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optim_factories.compat.torch import attach_grad
-from optim_factories.core.errors import OptimConfigError, refusal
+from optim_factories.core.errors import OptimConfigError, cause_of, refusal
 from optim_factories.core.update import Update
 from optim_factories.runtime.batch import Batch, State
 from optim_factories.runtime.norms import scale_in_place, square_sums
@@ -36,7 +36,7 @@ def library_class(update: Update) -> type:
     try:
         return getattr(importlib.import_module(LIBRARIES[update.backend][0]), kernel.class_name)
     except Exception as error:  # a half-installed CUDA package fails in many ways
-        raise _unusable(update.backend, f"{type(error).__name__}: {error}") from error
+        raise _unusable(update.backend, cause_of(error)) from error
 
 
 def construct(update: Update, param: Tensor, options: Mapping[str, object]) -> Any:
