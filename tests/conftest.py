@@ -93,6 +93,29 @@ def _readable_stdin(monkeypatch):
 
 
 @pytest.fixture
+def submitted(monkeypatch):
+    """The tasks of each experiment. They run in this process, which saves a NeMo import for each."""
+    import nemo_run as run
+
+    import optim_factories as of
+
+    experiments = []
+
+    def run_here(experiment, **_):
+        experiments.append([job.task for job in experiment.jobs])
+        experiment._prepare()
+        for job in experiment.jobs:
+            try:
+                run.run(job.task, direct=True)
+            except (FloatingPointError, of.OptimConfigError):
+                continue
+
+    monkeypatch.setattr(run.Experiment, "run", run_here)
+    monkeypatch.setattr("optim_factories.sweeps.launch.error_of", lambda _: "its log")
+    return experiments
+
+
+@pytest.fixture
 def own_registry():
     """What a test registers is forgotten after it."""
     import catalogue

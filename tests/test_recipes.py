@@ -1,10 +1,8 @@
 """The scripts in recipes/. Those that need GPUs are configured, checked and written out, but not run."""
 
-import os
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import nemo_run as run
 import pytest
@@ -108,9 +106,8 @@ def test_hugging_face_fine_tuning(tmp_path):
     assert (tmp_path / "runs/hf_finetune/model/tokenizer.json").exists()
 
 
-@pytest.mark.slow
-def test_sweep(tmp_path):
-    experiments = Path(os.environ["NEMORUN_HOME"], "experiments/lr_sweep")
-    result = command(sys.executable, RECIPES / "lr_sweep.py", "--rates", 1e-6, 1e-3, "--steps", 10, cwd=tmp_path)
-    assert re.findall(r"^lr=(\S+) val_loss", result.stdout, re.MULTILINE) == ["0.001", "1e-06"]
-    assert len(list(experiments.iterdir())) == 1
+def test_sweep(submitted, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run_script("lr_sweep.py", monkeypatch, "--rates", "1e-6", "1e-3", "--steps", "10")
+    assert re.findall(r"^lr=(\S+) val_loss", capsys.readouterr().out, re.MULTILINE) == ["0.001", "1e-06"]
+    assert list(map(len, submitted)) == [2]

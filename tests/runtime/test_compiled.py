@@ -10,7 +10,10 @@ from torch._dynamo.utils import counters
 import optim_factories as of
 from optim_factories.runtime.masters import is_rounding_of
 
-SHAPES = [(300, 200), *[(40_000,)] * 9, *[(64, 64)] * 12, (5,)]
+# For each way to form blocks: shapes that compile it, and others that must reuse it.
+ALONE = [(300, 200), (5,)], [(200 + size, 190) for size in range(20)]
+STACKED = [(64, 64)] * 12, [(60 + size, 64) for size in range(5)] * 11
+BUNDLED = [(40_000,)] * 9, [(210, 200), (300, 310)] * 8
 RULES = [("fused_adam", {"eps_inside_sqrt": True}), ("lamb", {}), ("novograd", {}), ("lion", {}), ("adan", {})]
 
 
@@ -22,7 +25,9 @@ def graphs():
 def test_matches_reference_and_never_recompiles(name, options):
     schedule = of.cosine_annealing(warmup_steps=3)
     config = getattr(of, name)(lr=1e-2, weight_decay=0.1, clip_grad=1.0, compile=True, lr_scheduler=schedule, **options)
-    model, before = tensors(*SHAPES), graphs()
+    # Bundles take the longest to compile, and are formed alike for every update.
+    forms = (ALONE, STACKED, BUNDLED) if name == "lamb" else (ALONE, STACKED)
+    model, before = tensors(*(shape for first, _ in forms for shape in first)), graphs()
     gradients = [gradients_at(model, step) for step in range(20)]
     reference = references.run(name, model.parameters(), gradients, of.learning_rates(config, 20), 0.1, 1.0, **options)
     built = of.build(config, model, 20)
@@ -35,9 +40,7 @@ def test_matches_reference_and_never_recompiles(name, options):
         wrong = (actual - torch.from_numpy(wanted)).abs() > 2e-5
         assert wrong.float().mean() <= (1e-3 if name == "lion" else 0)  # rounding can flip a sign at 0
 
-    many_shapes = [(200 + size, 190) for size in range(20)] + [(60 + size, 64) for size in range(5)] * 11
-    many_shapes += [(210, 200), (300, 310)] * 8
-    driven(config, tensors(*many_shapes), 5)
+    driven(config, tensors(*(shape for _, later in forms for shape in later)), 5)
     assert graphs() == compiled
 
 

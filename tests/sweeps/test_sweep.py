@@ -23,25 +23,6 @@ from optim_factories.training.settings import settings_of
 SMALL = ("batch_size=4", "seq_length=16", "val_every=4", "checkpoint_every=4", "max_steps=4")
 
 
-@pytest.fixture
-def submitted(monkeypatch):
-    """The tasks of each experiment. They run in this process, which saves a NeMo import for each."""
-    experiments = []
-
-    def run_here(experiment, **_):
-        experiments.append([job.task for job in experiment.jobs])
-        experiment._prepare()
-        for job in experiment.jobs:
-            try:
-                run.run(job.task, direct=True)
-            except (FloatingPointError, of.OptimConfigError):
-                continue
-
-    monkeypatch.setattr(run.Experiment, "run", run_here)
-    monkeypatch.setattr(launch, "error_of", lambda _: "its log")
-    return experiments
-
-
 def sweep(out_dir, *arguments):
     return CliRunner().invoke(app, ["sweep", "--out-dir", str(out_dir), *arguments], catch_exceptions=False)
 

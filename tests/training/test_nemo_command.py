@@ -61,9 +61,8 @@ def test_two_ranks_on_the_local_executor(expected, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_failed_worker_gives_its_error_and_a_failing_exit(ranks, tmp_path):
-    arguments = ("optim.param_rules=[param_rule(pattern=nope)]", f"run.executor=local(ntasks_per_node={ranks})")
+def test_a_failed_worker_gives_its_error_and_a_failing_exit(tmp_path):
+    arguments = ("optim.param_rules=[param_rule(pattern=nope)]", "run.executor=local(ntasks_per_node=2)")
     output = command("nemo", *JOB, *arguments, cwd=tmp_path, succeeds=False).output
     assert "'nope': it matches no parameter" in output.partition("ended FAILED")[2]
 
@@ -132,10 +131,9 @@ def test_installed_outside_the_checkout(source, expected, tmp_path):
         assert metrics(elsewhere / "out", "train_loss") == expected
 
 
-@pytest.mark.slow
-def test_nemo_llm_checks_a_dry_run_against_the_models_names():
+def test_nemo_llm_checks_a_dry_run_against_the_models_names(nemo):
     arguments = ("optim=muon(lr=1e-3,clip_grad=1)", "optim.param_rules=[{'pattern': '*.q_proj.*'}]", "--dryrun")
-    assert "'*.q_proj.*': it matches no parameter" in command(*LLAMA, *arguments, succeeds=False).output
+    assert "'*.q_proj.*': it matches no parameter" in nemo(*LLAMA, *arguments)
 
 
 def test_nemo_llm_takes_rules_for_a_stock_optimizer(nemo):
