@@ -16,10 +16,13 @@ import pytest
 import torch
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextlib.contextmanager
+def _reserved_port():
+    """A port that stays bound, so no other socket is given it. Rank 0 can still listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _rank(function, rank, ranks, port, folder, join_group):
@@ -59,8 +62,8 @@ def _shortened(error):
 
 def on_ranks(function, ranks=2, join_group=True, timeout=300):
     """Each rank's `function(rank)`. A rank that raises or hangs fails the test."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
-        context, port = multiprocessing.get_context("fork"), free_port()
+    with tempfile.TemporaryDirectory() as folder, _reserved_port() as port, contextlib.ExitStack() as cleanup:
+        context = multiprocessing.get_context("fork")
         arguments = [(function, rank, ranks, port, folder, join_group) for rank in range(ranks)]
         processes = [context.Process(target=_rank, args=each) for each in arguments]
         for process in processes:
