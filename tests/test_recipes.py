@@ -99,7 +99,9 @@ def test_loras_optimizer_trains_and_resumes_real_adapters(muon, tmp_path):
 
 @pytest.mark.slow
 def test_hugging_face_fine_tuning(tmp_path):
-    result = command(sys.executable, RECIPES / "hf_finetune.py", "--fallback", "--steps", 3, cwd=tmp_path)
+    (tmp_path / "text.txt").write_text("The rate rises for a while, and then it falls until the run ends. " * 100)
+    arguments = ("--fallback", "--steps", 3, "--data", "text.txt")
+    result = command(sys.executable, RECIPES / "hf_finetune.py", *arguments, cwd=tmp_path)
     losses = metrics(tmp_path / "runs/hf_finetune", "train_loss")
     assert len(losses) == 3 and max(losses) < 6  # an untrained GPT-2 starts near 10.8
     assert result.output.count("falling back to the same maths") == 1
