@@ -71,9 +71,9 @@ def _component(key: str, path: str, section: str | None) -> Any:
     return content[section] if section else content.get(key.rpartition(".")[2], content)
 
 
-def from_file(path: str) -> list[Assignment]:
-    """Returns the assignments in a task's file. What the file says of the task's own target is left out."""
-    return [each for each in from_mapping(read_file(path)) if each.key]
+def from_task(content: dict[str, Any]) -> list[Assignment]:
+    """Returns the assignments in what a task's file holds. What it says of the task's own target is left out."""
+    return [each for each in from_mapping(content) if each.key]
 
 
 def from_mapping(content: object, key: str = "") -> list[Assignment]:

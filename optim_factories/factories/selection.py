@@ -15,7 +15,7 @@ from nemo_run.config import get_type_namespace
 from optim_factories.compat.versions import optional_library
 from optim_factories.core.errors import Report, refusal, suggest
 from optim_factories.core.resolve import resolve
-from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_file, from_mapping
+from optim_factories.factories.arguments import Assignment, apply, from_arguments, from_mapping, from_task
 from optim_factories.factories.reading import read_file
 from optim_factories.targets.types import Optim
 
@@ -117,7 +117,7 @@ def nemo_recipe(factory: str, command: str) -> run.Partial:
 def _read_recipe(recipe: Callable[[], run.Partial], file: str | None, shared: list[str], own: list[str]) -> Selected:
     selected = Selected(" ".join(filter(None, (file, *own))) or "the recipe")
     with selected.report.collecting():
-        assignments = from_file(file) if file else []
+        assignments = from_task(read_file(file)) if file else []
         assignments += from_arguments(shared + own, selected.report)
         root = recipe()
         apply(root, [each for each in assignments if not each.key.startswith("run.")], selected.report)
@@ -136,7 +136,7 @@ def _is_a_section(content: dict[str, Any]) -> bool:
 
 def from_job_file(file: str) -> list[Assignment]:
     content = read_file(file)
-    return from_mapping(content, "optim") if _is_a_section(content) else from_file(file)
+    return from_mapping(content, "optim") if _is_a_section(content) else from_task(content)
 
 
 def _optimizer_in(file: str, report: Report) -> list[Assignment]:

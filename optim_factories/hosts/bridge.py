@@ -198,7 +198,7 @@ def _provide(config: object, container: Any, model_chunks: list[nn.Module], **op
 
 def _log_figures(figures: dict[str, float]) -> None:
     """Writes to the loggers of the run, which is on the stack. Bridge has them on one rank only."""
-    state = variables_of_class("GlobalState")[0]
+    state = next(variables_of_class("GlobalState"))
     step = state.train_state.step + 1
     if state.tensorboard_logger:
         for name, value in figures.items():
@@ -211,7 +211,7 @@ def _log_figures(figures: dict[str, float]) -> None:
 
 def _sharded_state_dict(optimizer: Any, *args: object, is_loading: bool = False, **options: object) -> object:
     """Judges a checkpoint before its tensors are asked for. Bridge does not pass its folder, so the stack gives it."""
-    folder = next(iter(variables_named("checkpoint_name")), None) if is_loading else None
+    folder = next(variables_named("checkpoint_name"), None) if is_loading else None
     if saved := folder and common_state(folder).get("optimizer"):
         optimizer.check_fits(saved, folder)
     return type(optimizer).sharded_state_dict(optimizer, *args, is_loading=is_loading, **options)

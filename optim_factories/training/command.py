@@ -9,8 +9,9 @@ from nemo_run.cli.api import RunContext, RunContextError
 from nemo_run.cli.cli_parser import parse_factory
 
 from optim_factories.core.errors import OptimConfigError, Report
-from optim_factories.factories.arguments import apply_with_executor, from_arguments, from_file
+from optim_factories.factories.arguments import apply_with_executor, from_arguments, from_task
 from optim_factories.factories.plugins import load_plugins
+from optim_factories.factories.reading import read_file
 from optim_factories.preflight.job import default_optim
 from optim_factories.runtime.assemble import built
 from optim_factories.training.job import train
@@ -42,7 +43,7 @@ class TrainContext(RunContext):
 
     def _read(self, fn: Callable, args: list[str]) -> run.Partial:
         report = Report()
-        assignments = from_file(self.yaml) if self.yaml else []
+        assignments = from_task(read_file(self.yaml)) if self.yaml else []
         assignments += from_arguments(args, report)
         task = parse_factory(fn, "", fn, self.factory) if self.factory else run.Partial(fn, optim=default_optim())
         executor = apply_with_executor(task, assignments, report)
